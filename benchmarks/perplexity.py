@@ -13,8 +13,8 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from colab_llm.kernels.codes import PlainCodes
-from colab_llm.model.formats.quantize import quantize
+from colab_llm.kernels.quantized import PlainCodes
+from colab_llm.model.quantization.quantize import quantize
 
 WINDOW = 512
 

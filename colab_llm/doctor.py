@@ -130,10 +130,10 @@ def _kernels(settings: Settings) -> Iterator[Check]:
     import torch
 
     from colab_llm.kernels import checks
-    from colab_llm.kernels.levels import kernels_at
+    from colab_llm.kernels.backend import kernels_at
+    from colab_llm.kernels.device import Device
     from colab_llm.kernels.linear_checks import Variant, check_variant
-    from colab_llm.kernels.tiles import Form
-    from colab_llm.model.device import Device
+    from colab_llm.kernels.triton.tiles import Form
 
     def gpu(index: int) -> str:
         major, minor = torch.cuda.get_device_capability(index)

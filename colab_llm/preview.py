@@ -5,11 +5,12 @@ from pathlib import Path
 
 from colab_llm.errors import SettingsError
 from colab_llm.hosting import read_secret
-from colab_llm.model import gguf, hub
-from colab_llm.model.device import Device
-from colab_llm.model.fit import gigabytes
-from colab_llm.model.gpus import gpu_named
-from colab_llm.model.plan import Plan, plan_source
+from colab_llm.hub import client as hub
+from colab_llm.hub import gguf
+from colab_llm.hub.fit import gigabytes
+from colab_llm.hub.gpus import gpu_named
+from colab_llm.hub.plan import Plan, plan_source
+from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
 
 

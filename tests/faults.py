@@ -22,7 +22,7 @@ from colab_llm.errors import ModelError
 from colab_llm.tunnels import supervisor
 from tests.clients import wait_for
 from tests.conftest import CHECKPOINTS
-from tests.model.stand_in_hub import Claimed, in_place_of_the_hub
+from tests.hub.stand_in_hub import Claimed, in_place_of_the_hub
 from tests.traffic import Traffic
 from tests.tunnels.stand_ins import install_cloudflared, runs
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from colab_llm.engine.messages import Job
-from colab_llm.engine.startup import Startup
+from colab_llm.engine.worker.startup import Startup
 from colab_llm.generation import Sampling
-from colab_llm.model import hub
-from colab_llm.model.device import Device
-from colab_llm.model.plan import plan_model
+from colab_llm.hub import client as hub
+from colab_llm.hub.plan import plan_model
+from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
 
 GREEDY = Sampling(temperature=0)

@@ -13,7 +13,7 @@ from colab_llm.cli import help_text, main
 from colab_llm.settings import SECRETS, Settings, flag
 from tests.clients import assert_answers_eight_streams, assert_gives_expected, wait_for
 from tests.command import MODULE, Command
-from tests.model.stand_in_hub import Hub
+from tests.hub.stand_in_hub import Hub
 from tests.tunnels.stand_ins import install_cloudflared, runs
 
 

@@ -5,7 +5,7 @@ import torch
 
 from colab_llm import doctor
 from colab_llm.kernels import checks
-from colab_llm.model.device import Device
+from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
 from tests.conftest import DEVICE
 

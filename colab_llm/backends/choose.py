@@ -6,7 +6,7 @@ from colab_llm.backends.base import Backend
 from colab_llm.backends.embedded import EmbeddedBackend
 from colab_llm.backends.engines import refuse_foreign_options
 from colab_llm.backends.gguf_or_ours import GgufOrOurs
-from colab_llm.model.gguf import is_ggml
+from colab_llm.hub.gguf import is_ggml
 from colab_llm.settings import Settings
 
 

@@ -49,7 +49,9 @@ class ProcessEmbedder:
 
     async def run(self) -> None:
         while True:
-            async with engine_process(self._hub_token, "colab_llm.engine.embedding") as process:
+            async with engine_process(
+                self._hub_token, "colab_llm.engine.worker.embedder"
+            ) as process:
                 await self._serve(process)
                 log.warning("The embedding model stopped: %s", await process.cause_of_death())
 

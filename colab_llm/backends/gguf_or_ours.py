@@ -9,11 +9,11 @@ from colab_llm.backends.base import Backend, Status
 from colab_llm.backends.engines import refuse_foreign_options
 from colab_llm.backends.wrapper import BackendWrapper
 from colab_llm.errors import ColabLLMError, ModelError
-from colab_llm.model import gguf
+from colab_llm.hub import gguf
 from colab_llm.settings import Settings
 
 if TYPE_CHECKING:
-    from colab_llm.model.hub import Source
+    from colab_llm.hub.client import Source
 
 
 class GgufOrOurs(BackendWrapper):
@@ -80,7 +80,7 @@ class GgufOrOurs(BackendWrapper):
 
 
 def _locate(settings: Settings, hub_token: str | None) -> "tuple[Source, str | None]":
-    from colab_llm.model import hub
+    from colab_llm.hub import client as hub
 
     path = Path(str(settings.repo_id)).expanduser()
     if path.is_file():

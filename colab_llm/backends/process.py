@@ -84,7 +84,7 @@ class EngineProcess:
 
 @contextlib.asynccontextmanager
 async def engine_process(
-    hub_token: str | None, worker: str = "colab_llm.engine.worker"
+    hub_token: str | None, worker: str = "colab_llm.engine.worker.main"
 ) -> AsyncIterator[EngineProcess]:
     ours, theirs = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=ours)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from colab_llm.settings import Settings
 
 if TYPE_CHECKING:
-    from colab_llm.model.device import Device
+    from colab_llm.kernels.device import Device
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ def traffic(settings: Settings, contexts: Sequence[int], hub_token: str | None) 
     """Run it apart: it imports torch, and takes GPU memory."""
     import torch
 
-    from colab_llm.model import hub
-    from colab_llm.model.device import Device
-    from colab_llm.model.gpus import NamedGpu
-    from colab_llm.model.plan import plan_source
+    from colab_llm.hub import client as hub
+    from colab_llm.hub.gpus import NamedGpu
+    from colab_llm.hub.plan import plan_source
+    from colab_llm.kernels.device import Device
 
     device = Device.select(settings.device)
     rate = _read_rate(device)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from colab_llm.engine.link import Link
+from colab_llm.engine.worker.link import Link
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 link = Link(int(sys.argv[1]))  # before the slow imports, so that the server's end is seen at once

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from colab_llm.engine import dola
-from colab_llm.engine.beams import Option
-from colab_llm.engine.grammars import Grammars
+from colab_llm.engine.decoding import dola
+from colab_llm.engine.decoding.beams import Option
 from colab_llm.engine.messages import Lexicon, Output, Score
-from colab_llm.engine.penalties import penalize
-from colab_llm.engine.runner import Runner
-from colab_llm.engine.sampler import Meanwhile, Sampler, score
+from colab_llm.engine.model_runner import Runner
+from colab_llm.engine.sampling.grammars import Grammars
+from colab_llm.engine.sampling.penalties import penalize
+from colab_llm.engine.sampling.sampler import Meanwhile, Sampler, score
 from colab_llm.engine.sequence import Sequence
 from colab_llm.engine.transfer import send
 from colab_llm.kernels.batch import Chunk
-from colab_llm.kernels.pages import FLAT_TOKENS
+from colab_llm.kernels.blocks import FLAT_TOKENS
 
 
 class Row(NamedTuple):

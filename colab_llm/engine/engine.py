@@ -7,16 +7,16 @@ from itertools import count
 from llguidance import LLMatcher
 from torch import Tensor
 
-from colab_llm.engine.beams import Option, Search
 from colab_llm.engine.chooser import Chooser, Row
+from colab_llm.engine.decoding.beams import Option, Search
 from colab_llm.engine.launcher import Launch, Launcher
 from colab_llm.engine.messages import Cancel, Job, Lexicon, Output, Score, ToEngine
-from colab_llm.engine.runner import Runner
-from colab_llm.engine.sampler import OVERFLOW, Sampler
+from colab_llm.engine.model_runner import Runner
+from colab_llm.engine.sampling.sampler import OVERFLOW, Sampler
 from colab_llm.engine.scheduler import Scheduler, Work
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.speculation.draft import Draft
-from colab_llm.engine.speculation.guesser import Guesser
+from colab_llm.engine.speculation.draft_model import Draft
+from colab_llm.engine.speculation.speculator import Guesser
 
 
 class Engine:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from colab_llm.kernels.batch import FIELDS, Batch
-from colab_llm.kernels.pages import FLAT_TOKENS, pages_for
+from colab_llm.kernels.blocks import FLAT_TOKENS, pages_for
 from colab_llm.model.decoder import Cache, Decoder
 
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, FLAT_TOKENS)

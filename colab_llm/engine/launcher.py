@@ -11,10 +11,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from colab_llm.engine.chooser import Chooser
-from colab_llm.engine.runner import Runner
+from colab_llm.engine.model_runner import Runner
 from colab_llm.engine.scheduler import Scheduler, Work
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.speculation.guesser import Guesser
+from colab_llm.engine.speculation.speculator import Guesser
 
 
 class Launch(NamedTuple):

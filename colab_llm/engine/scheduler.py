@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
-from colab_llm.engine.pool import PagePool
+from colab_llm.engine.block_manager import PagePool
 from colab_llm.engine.sequence import Sequence
-from colab_llm.kernels.pages import FLAT_TOKENS, PAGE, pages_for
+from colab_llm.kernels.blocks import FLAT_TOKENS, PAGE, pages_for
 
 CROWD = 8  # a caller with more sequences than this slows a step down for the others
 CONTEXT_PER_TOKEN = 128  # attending to this many cached tokens costs about what a new one does

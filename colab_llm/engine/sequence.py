@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from colab_llm.engine.messages import Job
 from colab_llm.kernels.batch import Chunk
-from colab_llm.kernels.pages import PAGE
+from colab_llm.kernels.blocks import PAGE
 
 
 class Sequence:

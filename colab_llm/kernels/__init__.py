@@ -1,1 +1,1 @@
-"""Triton kernels (`*_triton.py`), each beside the plain-torch twin that defines its result."""
+"""The compute kernels. `backend.py` is their interface, and each folder an implementation."""

@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from colab_llm.kernels.pages import SCRATCH_PAGE, pages_for
+from colab_llm.kernels.blocks import SCRATCH_PAGE, pages_for
 
 FIELDS = 4  # that `pack` writes for each token
 

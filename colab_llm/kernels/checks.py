@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from colab_llm.errors import EngineError
-from colab_llm.kernels.attention import Rotary
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.batch import Batch, Chunk, pack
-from colab_llm.kernels.levels import Kernels
-from colab_llm.kernels.pages import FLAT_TOKENS, PAGE, pages_for
-from colab_llm.kernels.rows import decode, encode
+from colab_llm.kernels.blocks import FLAT_TOKENS, PAGE, pages_for
+from colab_llm.kernels.kv_cache import decode, encode
+from colab_llm.kernels.reference.attention import Rotary
 
 TOLERANCE = 0.02  # of a row's largest value: rounding is near 0.001, a wrong index near 1
 

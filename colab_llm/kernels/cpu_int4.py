@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.codes import Codes
+from colab_llm.kernels.quantized import Codes
 
 BLOCK = 64  # outputs that torch packs together, on a CPU with AVX-512
 EXPANDED = 1 << 19  # weights at a time, so that they stay in the cache

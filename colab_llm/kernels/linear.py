@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from colab_llm.kernels.codes import Codes, PlainCodes
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.cpu_int4 import CpuInt4
-from colab_llm.kernels.levels import Kernels
-from colab_llm.kernels.tiles import suits_tiles
+from colab_llm.kernels.quantized import Codes, PlainCodes
 from colab_llm.kernels.trellis import Trellis
+from colab_llm.kernels.triton.tiles import suits_tiles
 
 Packed = Codes | Trellis
 
@@ -146,7 +146,7 @@ def build_linear(parts: Sequence[Projection], kernels: Kernels, gated: bool = Fa
     weights, bias = _stack([part.weight for part in parts]), _join_biases(parts, kernels.dtype)
     packed = [w for w in weights if not isinstance(w, Tensor) and suits_tiles(w)]
     if kernels.int4 in ("tensor cores", "dequantize") and len(packed) == len(weights):
-        from colab_llm.kernels import tiled_linear  # Triton may be absent
+        from colab_llm.kernels.triton import linear as tiled_linear
 
         if tiled_linear.can_join(packed, gated):
             return tiled_linear.TiledLinear(packed, bias, gated, kernels.int4 == "tensor cores")

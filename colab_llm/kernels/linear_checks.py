@@ -12,12 +12,12 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.checks import require_agreement
-from colab_llm.kernels.codes import E4M3_LEVELS, WIDTHS, Codes, Run
-from colab_llm.kernels.levels import Kernels
 from colab_llm.kernels.linear import JoinedLinear, Linear, Packed, PlainLinear
-from colab_llm.kernels.tiles import Form
+from colab_llm.kernels.quantized import E4M3_LEVELS, WIDTHS, Codes, Run
 from colab_llm.kernels.trellis import BLOCK, MULTIPLIERS, Trellis
+from colab_llm.kernels.triton.tiles import Form
 
 MATMUL_TOKENS = (1, 11, 35)  # one count for each variant that the matmul compiles
 # A check has about this many outputs at most, to spare memory. No GPU's launch changes past it.
@@ -37,7 +37,7 @@ class Variant:
 
 def variants_of(layers: Iterable[tuple[Linear, bool]]) -> list[Variant]:
     """Each layer comes with whether it is given a residual."""
-    from colab_llm.kernels.tiled_linear import TiledLinear  # Triton may be absent
+    from colab_llm.kernels.triton.linear import TiledLinear  # Triton may be absent
 
     variants = (
         Variant(
@@ -62,7 +62,7 @@ def slow_note(layers: Iterable[tuple[Linear, bool]]) -> str | None:
 
 def check_variant(variant: Variant, kernels: Kernels, device: torch.device, wide: bool) -> None:
     """With `wide`, x may be float32 too."""
-    from colab_llm.kernels.tiled_linear import FUSED_TOKENS, TiledLinear
+    from colab_llm.kernels.triton.linear import FUSED_TOKENS, TiledLinear
 
     randn, k = partial(torch.randn, device=device), variant.forms[0].k
     order = torch.randperm(k, device=device).int() if variant.ordered else None

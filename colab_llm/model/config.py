@@ -10,8 +10,8 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.pages import PAGE, pages_for
-from colab_llm.kernels.rows import row_length
+from colab_llm.kernels.blocks import PAGE, pages_for
+from colab_llm.kernels.kv_cache import row_length
 from colab_llm.model.files import read_json
 from colab_llm.model.old_configs import modernised
 from colab_llm.settings import Settings

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.batch import Batch, Chunk, Span
+from colab_llm.kernels.blocks import PAGE
 from colab_llm.kernels.checks import AttentionShape
-from colab_llm.kernels.levels import Kernels
-from colab_llm.kernels.pages import PAGE
-from colab_llm.kernels.rows import row_length
-from colab_llm.model.layers import Step
-from colab_llm.model.longrope import LongRope
-from colab_llm.model.recurrent import cache_argument
+from colab_llm.kernels.kv_cache import row_length
+from colab_llm.model.layers.attention import Step
+from colab_llm.model.layers.longrope import LongRope
+from colab_llm.model.layers.recurrent import cache_argument
 from colab_llm.model.tree import Halves, layers_of
 
 # What a model can be given on top of its cache, fastest first. With "all" it has none that works.

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from colab_llm.errors import ContextLengthError, ModelError, RequestError
-from colab_llm.model import files, hub
+from colab_llm.model import files
 from colab_llm.model.tokenizer import read_tokenizer
 
-_OPTIONS, _PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
-_ADVICE = "Give --embedding-model another, such as sentence-transformers/all-MiniLM-L6-v2."
+OPTIONS, PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
+ADVICE = "Give --embedding-model another, such as sentence-transformers/all-MiniLM-L6-v2."
 
 
 def _weighted_mean(states: Tensor) -> Tensor:
@@ -36,8 +36,8 @@ _POOLINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 
 class Encoder:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        _, (_, pooling), *rest = _modules(folder)
-        options, prompts = files.read_json(folder / _OPTIONS), files.read_json(folder / _PROMPTS)
+        _, (_, pooling), *rest = read_modules(folder)
+        options, prompts = files.read_json(folder / OPTIONS), files.read_json(folder / PROMPTS)
         self._prefix = prompts.get("prompts", {}).get(prompts.get("default_prompt_name"), "")
         self._lower_case = options.get("do_lower_case", False)
         self._poolings = _poolings(files.read_json(pooling / "config.json"), self._prefix)
@@ -50,7 +50,7 @@ class Encoder:
             output_loading_info=True,
         )
         if any("pooler" not in name for name in report["missing_keys"]):  # they would be random
-            raise ModelError(f"The embedding model's weights do not fit its config. {_ADVICE}")
+            raise ModelError(f"The embedding model's weights do not fit its config. {ADVICE}")
         longest = self._tokenizer.model_max_length
         positions = getattr(self._model.config, "max_position_embeddings", longest)
         self._context = options.get("max_seq_length") or min(longest, positions)
@@ -87,36 +87,18 @@ class Encoder:
         return torch.cat([pool(states[real]) for pool in self._poolings])
 
 
-def download(name: str, with_code: bool, allow_pickles: bool) -> Path:
-    """Only what Encoder reads: such repos hold the weights in many formats."""
-    source = hub.locate(name, None)
-    if "modules.json" not in source.sizes:
-        raise source.outage or ModelError(
-            f"{name} is not a sentence-transformers model: it has no modules.json. {_ADVICE}"
-        )
-    names = source.sizes.keys()
-    small = [*files.config_files(names, with_code), *files.text_files(names, with_code)]
-    hub.fetch(source, ["modules.json", *small, *names & {_OPTIONS, _PROMPTS}])
-    folders = [path.name for _, path in _modules(source.folder)[1:]]
-    steps = {f"{each}/{file}" for each in folders for file in ("config.json", "model.safetensors")}
-    weights = files.weight_files(names, source.folder, None, allow_pickles)
-    hub.download(source, [*weights, *names & steps], lambda _: None)
-    files.refuse_pointers(source.folder, weights)
-    return source.folder
-
-
-def _modules(folder: Path) -> list[tuple[str, Path]]:
+def read_modules(folder: Path) -> list[tuple[str, Path]]:
     listed = json.loads((folder / "modules.json").read_bytes())
     modules = [(each["type"].rpartition(".")[2], folder / each["path"]) for each in listed]
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not {"Dense", "Normalize"} >= {*kinds[2:]}:
-        raise ModelError(f"An embedding model of {', '.join(kinds)} cannot run here. {_ADVICE}")
+        raise ModelError(f"An embedding model of {', '.join(kinds)} cannot run here. {ADVICE}")
     return modules
 
 
 def _poolings(config: dict[str, Any], prefix: str) -> list[Callable[[Tensor], Tensor]]:
     if not config or (prefix and not config.get("include_prompt", True)):
-        raise ModelError(f"The embedding model's pooling is missing or not supported. {_ADVICE}")
+        raise ModelError(f"The embedding model's pooling is missing or not supported. {ADVICE}")
     older = [name for name, (key, _) in _POOLINGS.items() if config.get(f"pooling_mode_{key}")]
     modes = config.get("pooling_mode") or older or "mean"
     return [_POOLINGS[name][1] for name in ([modes] if isinstance(modes, str) else modes)]
@@ -130,7 +112,7 @@ def _after_pooling(kind: str, folder: Path) -> Callable[[Tensor], Tensor]:
         load_file(folder / "model.safetensors"),
     )
     if config.get("use_residual"):
-        raise ModelError(f"An embedding model with a residual Dense cannot run here. {_ADVICE}")
+        raise ModelError(f"An embedding model with a residual Dense cannot run here. {ADVICE}")
     linear = nn.Linear(config["in_features"], config["out_features"], "linear.bias" in weights)
     linear.load_state_dict({name.removeprefix("linear."): w for name, w in weights.items()})
     activation = getattr(nn, config["activation_function"].rpartition(".")[2])

@@ -9,20 +9,20 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.batch import Batch, Chunk, pack
+from colab_llm.kernels.blocks import PAGE, SCRATCH_PAGE
 from colab_llm.kernels.checks import AttentionShape, agree
-from colab_llm.kernels.levels import Kernels
 from colab_llm.kernels.linear import Linear
-from colab_llm.kernels.pages import PAGE, SCRATCH_PAGE
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.decoder import Decoder
-from colab_llm.model.formats.reader import Reader
-from colab_llm.model.fused import FAMILIES, FusedLayer, Norm, attention_shape
-from colab_llm.model.layers import PAGED, Step
-from colab_llm.model.longrope import swap_longrope
-from colab_llm.model.norms import fuse_norms
+from colab_llm.model.layers.attention import PAGED, Step
+from colab_llm.model.layers.fused import FAMILIES, FusedLayer, Norm, attention_shape
+from colab_llm.model.layers.longrope import swap_longrope
+from colab_llm.model.layers.norms import fuse_norms
+from colab_llm.model.layers.swaps import fill
 from colab_llm.model.paths import fastest_path
-from colab_llm.model.swaps import fill
+from colab_llm.model.quantization.reader import Reader
 from colab_llm.model.tree import Halves, empty_tree, layers_of, use_attention
 from colab_llm.model.weights import Weights
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from colab_llm.errors import ModelError
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.batch import Batch, Chunk, pack
-from colab_llm.kernels.levels import Kernels
 from colab_llm.model.config import cause, failed_code, is_remote
 from colab_llm.model.decoder import Cache, Decoder, PlainDecoder, Takes
-from colab_llm.model.experts import Experts
-from colab_llm.model.layers import PAGED
-from colab_llm.model.recurrent import BySequence, recurrent_modules
+from colab_llm.model.layers.attention import PAGED
+from colab_llm.model.layers.experts import Experts
+from colab_llm.model.layers.recurrent import BySequence, recurrent_modules
 from colab_llm.model.survey import Unpaged, Watch, survey
 from colab_llm.model.tree import Halves, not_causal, use_attention, watch_inputs
 

@@ -13,12 +13,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.levels import Kernels
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.linear import Packed, Projection, build_linear
 from colab_llm.model.checkpoint import Checkpoint
-from colab_llm.model.formats import looks_quantized, reader_by_tensors
-from colab_llm.model.formats.quantize import quantize
-from colab_llm.model.formats.reader import FLOATS, Reader
+from colab_llm.model.quantization import looks_quantized, reader_by_tensors
+from colab_llm.model.quantization.quantize import quantize
+from colab_llm.model.quantization.reader import FLOATS, Reader
 from colab_llm.model.tree import empty_tree, layers_of
 
 _WRAPPERS = ("model", "language_model", "text_model", "thinker")  # around a language model

@@ -131,7 +131,9 @@ def test_langchain_embeds_text(access, embed):
 
 def test_a_request_gets_an_error_and_no_hang_if_the_embedding_model_dies(embed):
     children = psutil.Process().children()
-    [worker] = [child for child in children if "colab_llm.engine.embedding" in child.cmdline()]
+    [worker] = [
+        child for child in children if "colab_llm.engine.worker.embedder" in child.cmdline()
+    ]
     worker.kill()
     with pytest.raises(openai.InternalServerError, match="Send the request again"):
         embed("Hi")

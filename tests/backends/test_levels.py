@@ -14,7 +14,7 @@ from colab_llm.errors import EngineError, SettingsError
 from tests.clients import assert_gives_expected, wait_for
 from tests.conftest import CHECKPOINTS
 from tests.faults import engine_process
-from tests.model.stand_in_hub import Hub
+from tests.hub.stand_in_hub import Hub
 from tests.model.tiny_models import FAMILIES, prompts, random_model
 
 pytest.importorskip("triton")

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from colab_llm.engine.messages import Lexicon
-from colab_llm.engine.speculation.lookup import Lookup
-from colab_llm.engine.speculation.pace import Pace
+from colab_llm.engine.speculation.cost_model import Pace
+from colab_llm.engine.speculation.ngram import Lookup
 from colab_llm.generation import Sampling
 from tests.local_engine import job, steps_of, tokens
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
-from colab_llm.engine import sampler
 from colab_llm.engine.messages import Cancel
-from colab_llm.engine.speculation.guesser import CALM_STEPS
+from colab_llm.engine.sampling import sampler
+from colab_llm.engine.speculation.speculator import CALM_STEPS
 from colab_llm.generation import Sampling
 from tests.engine.guessing import SAMPLINGS, guess_all, lexicon
 from tests.local_engine import expected, job, run, start, tokens

@@ -8,7 +8,7 @@ import torch
 from llguidance import LLMatcher
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from colab_llm.engine.dola import contrast
+from colab_llm.engine.decoding.dola import contrast
 from colab_llm.engine.messages import Cancel
 from colab_llm.generation import Sampling
 from tests.engine.guessing import lexicon

@@ -6,15 +6,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from colab_llm.engine import graphs
 from colab_llm.engine.engine import Engine
-from colab_llm.engine.runner import Runner
-from colab_llm.engine.sampler import Sampler
+from colab_llm.engine.model_runner import Runner
+from colab_llm.engine.sampling.sampler import Sampler
 from colab_llm.engine.scheduler import Scheduler
-from colab_llm.kernels.levels import kernels_at
+from colab_llm.kernels.backend import kernels_at
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.config import read_config
-from colab_llm.model.formats import reader_for
-from colab_llm.model.fused import FusedLayer
+from colab_llm.model.layers.fused import FusedLayer
 from colab_llm.model.loader import load_decoder
+from colab_llm.model.quantization import reader_for
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS, DEVICE
 from tests.engine.rerunner import Rerunner

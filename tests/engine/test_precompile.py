@@ -3,12 +3,12 @@ import threading
 import pytest
 import torch
 
-from colab_llm.engine import trials
-from colab_llm.engine.startup import Startup
+from colab_llm.engine.worker import self_tests
+from colab_llm.engine.worker.startup import Startup
+from colab_llm.hub.plan import plan_model
 from colab_llm.kernels import checks
-from colab_llm.model.device import Device
-from colab_llm.model.fused import FusedLayer
-from colab_llm.model.plan import plan_model
+from colab_llm.kernels.device import Device
+from colab_llm.model.layers.fused import FusedLayer
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
 from tests.model.tiny_models import random_model
@@ -20,7 +20,7 @@ pytest.importorskip("triton")
 def tried(monkeypatch):
     """What is tried during the download, and what the load then asks for."""
     asked = []
-    monkeypatch.setattr(trials, "check_variant", lambda variant, *_: asked.append(variant))
+    monkeypatch.setattr(self_tests, "check_variant", lambda variant, *_: asked.append(variant))
     monkeypatch.setattr(checks, "check_attention", lambda shape, *_: asked.append(shape))
     monkeypatch.setattr(checks, "check_norm", lambda *_: None)
     monkeypatch.setattr(FusedLayer, "widen_where_needed", lambda *_: None)  # slow to interpret

@@ -6,8 +6,8 @@ import pytest
 import torch
 from llguidance import LLMatcher, LLTokenizer
 
-from colab_llm.engine.grammars import Grammars
 from colab_llm.engine.messages import Lexicon
+from colab_llm.engine.sampling.grammars import Grammars
 from colab_llm.engine.sequence import Sequence
 from colab_llm.generation import Sampling
 from tests.engine.guessing import lexicon

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from colab_llm.engine.messages import Job
-from colab_llm.engine.penalties import penalize
-from colab_llm.engine.sampler import Sampler
+from colab_llm.engine.sampling.penalties import penalize
+from colab_llm.engine.sampling.sampler import Sampler
 from colab_llm.engine.sequence import Sequence
 from colab_llm.generation import Sampling
 

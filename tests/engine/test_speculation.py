@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from colab_llm.engine.speculation.lookup import Lookup
-from colab_llm.engine.speculation.pace import Guess, Pace
+from colab_llm.engine.speculation.cost_model import Guess, Pace
+from colab_llm.engine.speculation.ngram import Lookup
 from colab_llm.generation import Sampling
 from tests.conftest import CHECKPOINTS
 from tests.engine.guessing import assert_guessing_changes_nothing, guess_all, lexicon

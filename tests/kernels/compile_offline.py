@@ -20,13 +20,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from colab_llm.kernels import checks, codes
-from colab_llm.kernels.attention import Rotary
+from colab_llm.kernels import checks
+from colab_llm.kernels import quantized as codes
+from colab_llm.kernels.backend import kernels_at
 from colab_llm.kernels.batch import Batch, Chunk, pack
-from colab_llm.kernels.levels import kernels_at
 from colab_llm.kernels.linear_checks import MATMUL_TOKENS, Variant, random_weight
-from colab_llm.kernels.tiled_linear import FUSED_TOKENS, TiledLinear
-from colab_llm.kernels.tiles import Form
+from colab_llm.kernels.reference.attention import Rotary
+from colab_llm.kernels.triton.linear import FUSED_TOKENS, TiledLinear
+from colab_llm.kernels.triton.tiles import Form
 
 N = 640  # the fewest outputs at which a T4 takes two tiles a program
 USUAL = Variant((Form("asymmetric", N, 3584, 4, 128),), bias=True, gated=True)

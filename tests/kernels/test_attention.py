@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from colab_llm.errors import EngineError
-from colab_llm.kernels import attention, checks
-from colab_llm.kernels.attention import Rotary
+from colab_llm.kernels import checks
+from colab_llm.kernels.backend import Kernels, kernels_at
 from colab_llm.kernels.batch import Batch, Chunk, pack
-from colab_llm.kernels.levels import Kernels, kernels_at
-from colab_llm.kernels.rows import decode, encode
+from colab_llm.kernels.kv_cache import decode, encode
+from colab_llm.kernels.reference import attention
+from colab_llm.kernels.reference.attention import Rotary
 from tests.conftest import DEVICE
 
 pytest.importorskip("triton")
@@ -123,7 +124,7 @@ def test_the_8_bit_cache_rounds_by_half_a_step_and_keeps_an_overflow_visible(lev
 
 
 def test_splits_fill_the_gpu_at_hand():
-    from colab_llm.kernels.attention_triton import count_splits
+    from colab_llm.kernels.triton.attention import count_splits
 
     t4, h100 = 40, 132
     assert [count_splits(users * 8, t4) for users in (1, 4, 8, 64)] == [32, 15, 7, 4]

@@ -8,7 +8,7 @@ import pytest
 from colab_llm.kernels.linear_checks import MATMUL_TOKENS
 
 pytest.importorskip("triton")
-from colab_llm.kernels.tiled_linear import FUSED_TOKENS
+from colab_llm.kernels.triton.linear import FUSED_TOKENS
 
 pytestmark = pytest.mark.once
 CHECKED_AT_LOAD = (*MATMUL_TOKENS, FUSED_TOKENS + 1)

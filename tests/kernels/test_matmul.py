@@ -10,11 +10,11 @@ import torch
 
 from colab_llm.errors import EngineError
 from colab_llm.kernels import linear_checks
-from colab_llm.kernels.codes import Codes, Run
-from colab_llm.kernels.levels import Kernels, kernels_at
+from colab_llm.kernels.backend import Kernels, kernels_at
 from colab_llm.kernels.linear import Projection, build_linear, fold_order
 from colab_llm.kernels.linear_checks import check_variant, random_weight, slow_note, variants_of
-from colab_llm.kernels.tiles import Form
+from colab_llm.kernels.quantized import Codes, Run
+from colab_llm.kernels.triton.tiles import Form
 from tests.conftest import DEVICE
 
 triton = pytest.importorskip("triton")
@@ -124,8 +124,9 @@ def test_each_kind_of_code(level, form):
 @pytest.mark.parametrize("bits", [1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8])
 def test_each_width_of_trellis(bits):
     """The bare matmul of one tile, as whole blocks of 128 are slow to interpret."""
-    from colab_llm.kernels import dequantize_triton, matmul_triton
-    from colab_llm.kernels.tiles import pack_tiles
+    from colab_llm.kernels.triton import dequantize as dequantize_triton
+    from colab_llm.kernels.triton import matmul as matmul_triton
+    from colab_llm.kernels.triton.tiles import pack_tiles
 
     weight = weight_of("mul1" if bits % 1 else ("3inst", "mcg", "mul1")[bits % 3], 100, 100, bits)
     assert_layer([weight], "torch", tokens=2)
@@ -201,14 +202,14 @@ def test_float32_rows_do_not_overflow_where_every_product_is_large(level):
 @pytest.mark.parametrize(("tokens", "multiprocessors"), [(9, 40), (45, 1), (129, 40)])
 def test_more_tokens(tokens, multiprocessors, monkeypatch):
     monkeypatch.setattr(
-        "colab_llm.kernels.matmul_triton.multiprocessors", lambda _: multiprocessors
+        "colab_llm.kernels.triton.matmul.multiprocessors", lambda _: multiprocessors
     )
     assert_layer([weight_of("asymmetric", 32, 1088, 4, 64)], "eager", tokens, extras=tokens < 99)
 
 
 def test_a_head_is_packed_and_dequantized_a_slice_at_a_time(monkeypatch):
-    monkeypatch.setattr("colab_llm.kernels.tiles.PACKED_ROWS", 64)
-    monkeypatch.setattr("colab_llm.kernels.tiled_linear.DEQUANTIZED", 128 * 64)
+    monkeypatch.setattr("colab_llm.kernels.triton.tiles.PACKED_ROWS", 64)
+    monkeypatch.setattr("colab_llm.kernels.triton.linear.DEQUANTIZED", 128 * 64)
     assert_layer([weight_of("symmetric", 150, 64, 0)], "dequantize", 2, extras=False)
 
 
@@ -248,7 +249,7 @@ def test_the_order_of_down_folds_into_gate_and_up(sizes):
 
 
 def test_the_load_time_check_passes_and_catches_one_wrong_order_of_codes(monkeypatch):
-    from colab_llm.kernels import tiled_linear
+    from colab_llm.kernels.triton import linear as tiled_linear
 
     monkeypatch.setattr(tiled_linear, "FUSED_TOKENS", 2)
     kernels, right = kernels_at("eager", torch.float16), tiled_linear.pack_tiles

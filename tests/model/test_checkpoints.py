@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.levels import Kernels
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.linear import Projection, build_linear
 from colab_llm.model.checkpoint import Checkpoint
-from colab_llm.model.formats import reader_for
+from colab_llm.model.quantization import reader_for
 from colab_llm.model.tree import empty_tree
 from tests.conftest import CHECKPOINTS
 from tests.local_engine import expected, job, run, start, tokens

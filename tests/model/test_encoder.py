@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer, BertConfig
 
 from colab_llm.errors import ModelError
+from colab_llm.hub.encoder import download_encoder
 from colab_llm.model import encoder
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
@@ -36,7 +37,7 @@ def test_the_repos_pooling_is_followed_and_padding_does_not_count(tiny, tmp_path
 
 def test_a_model_that_is_not_for_embeddings_is_refused(tiny, tmp_path):
     with pytest.raises(ModelError, match="not a sentence-transformers model"):
-        encoder.download(str(tiny), False, False)
+        download_encoder(str(tiny), False, False)
     describe(tmp_path, "StaticEmbedding", "Normalize")
     with pytest.raises(ModelError, match="StaticEmbedding"):
-        encoder.download(str(tmp_path), False, False)
+        download_encoder(str(tmp_path), False, False)

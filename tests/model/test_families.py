@@ -28,8 +28,8 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
     path, changes = FAMILIES[family]
     model = random_model(family, **changes)
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr("colab_llm.model.device.Device.chunk", 40)
-    monkeypatch.setattr("colab_llm.engine.startup.PLAIN_CHUNK", 40)
+    monkeypatch.setattr("colab_llm.kernels.device.Device.chunk", 40)
+    monkeypatch.setattr("colab_llm.engine.worker.startup.PLAIN_CHUNK", 40)
     engine, ready = start(tmp_path, cache_tokens=96, speculate=False)
     assert path_of(ready) == path
     starts, compute = [], engine.runner.hidden_states

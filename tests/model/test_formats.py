@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.levels import Kernels
+from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.linear import Projection, build_linear
-from colab_llm.kernels.tiles import pack_tiles
+from colab_llm.kernels.triton.tiles import pack_tiles
 from colab_llm.model.checkpoint import Checkpoint
-from colab_llm.model.formats import reader_for
-from colab_llm.model.formats.quantize import quantize
-from colab_llm.model.formats.reader import unpack
+from colab_llm.model.quantization import reader_for
+from colab_llm.model.quantization.quantize import quantize
+from colab_llm.model.quantization.reader import unpack
 from tests import gptq_writer
 from tests.conftest import CHECKPOINTS
 

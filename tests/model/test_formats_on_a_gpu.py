@@ -5,14 +5,14 @@ import torch
 from safetensors.torch import load_file
 
 from colab_llm import serve
+from colab_llm.kernels.backend import kernels_at
 from colab_llm.kernels.checks import agree
-from colab_llm.kernels.levels import kernels_at
 from colab_llm.kernels.linear import Projection, build_linear
 from colab_llm.kernels.linear_checks import Variant, check_variant, random_weight
-from colab_llm.kernels.tiles import Form
 from colab_llm.kernels.trellis import MULTIPLIERS
+from colab_llm.kernels.triton.tiles import Form
 from colab_llm.model.checkpoint import Checkpoint
-from colab_llm.model.formats import reader_for
+from colab_llm.model.quantization import reader_for
 from tests.clients import assert_answers_eight_streams, assert_gives_expected
 from tests.conftest import CHECKPOINTS, DEVICE
 

@@ -8,7 +8,7 @@ import pytest
 
 from colab_llm.notebook.bundle import write_notebook
 from tests.clients import assert_answers_eight_streams, wait_for
-from tests.model.stand_in_hub import Hub
+from tests.hub.stand_in_hub import Hub
 from tests.notebook.kernel import NOTEBOOK, code_cells
 from tests.tunnels.stand_ins import install_cloudflared, runs
 

@@ -9,7 +9,7 @@ import pytest
 from tests.clients import assert_gives_expected, wait_for
 from tests.command import Command
 from tests.conftest import CHECKPOINTS
-from tests.model.stand_in_hub import Hub
+from tests.hub.stand_in_hub import Hub
 from tests.tunnels.stand_ins import install_cloudflared, runs
 
 OWNER, TOKEN, PROMPT = "sk-MARKED-owners-key", "hf_MARKED", "A MARKED prompt"

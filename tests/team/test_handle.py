@@ -15,7 +15,7 @@ from colab_llm.backends import switch
 from colab_llm.backends.base import Status
 from colab_llm.errors import BusyError, ModelError, NotReadyError, SettingsError
 from colab_llm.generation import Text
-from colab_llm.model import hub
+from colab_llm.hub import client as hub
 from colab_llm.server import Server
 from colab_llm.settings import Settings
 from colab_llm.team import expiry

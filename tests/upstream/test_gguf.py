@@ -15,7 +15,8 @@ from colab_llm.backends.launchers import llama_build
 from colab_llm.backends.launchers.llama import LlamaLauncher, share_cache
 from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.errors import ColabLLMError, EngineError, ModelError
-from colab_llm.model import gguf, hub
+from colab_llm.hub import client as hub
+from colab_llm.hub import gguf
 from colab_llm.settings import Settings
 from tests.tunnels.conftest import Site
 from tests.upstream import tiny_gguf

@@ -15,7 +15,7 @@ from colab_llm import serve
 from colab_llm.errors import EngineError
 from tests.clients import wait_for
 from tests.command import Command
-from tests.model.stand_in_hub import Hub
+from tests.hub.stand_in_hub import Hub
 from tests.tunnels.stand_ins import install_cloudflared
 from tests.upstream import tiny_gguf
 from tests.upstream.tiny_gguf import ANSWER, CONTEXT, GREETING, ID, LOGPROBS

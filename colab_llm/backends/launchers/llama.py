@@ -15,7 +15,8 @@ from colab_llm.backends.launchers.llama_build import INSTALL, NAME, find_llama_s
 from colab_llm.backends.launchers.templates import without_template
 from colab_llm.backends.upstream.fleet import Facts, Fleet
 from colab_llm.errors import ModelError, SettingsError
-from colab_llm.model import gguf, hub
+from colab_llm.hub import client as hub
+from colab_llm.hub import gguf
 from colab_llm.programs.child import output_of
 from colab_llm.programs.failure import ProgramError
 from colab_llm.settings import Settings

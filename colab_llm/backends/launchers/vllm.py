@@ -98,7 +98,7 @@ class VllmLauncher:
 
     def _read_model(self, facts: Facts) -> tuple[str, str]:
         """Its id or folder, and its chat template. vLLM gets the weights, on each of its nodes."""
-        from colab_llm.model import hub  # the Hub's client is slow to import
+        from colab_llm.hub import client as hub
         from colab_llm.model.defaults import read_defaults
         from colab_llm.model.files import read_json
 

@@ -13,12 +13,14 @@ def pretend(faults):
     import torch
 
     from colab_llm.engine import graphs
-    from colab_llm.kernels import attention, attention_triton, norm, norm_triton
     from colab_llm.kernels.batch import Span
+    from colab_llm.kernels.device import Device
     from colab_llm.kernels.linear import JoinedLinear, PlainLinear
-    from colab_llm.kernels.tiled_linear import TiledLinear
-    from colab_llm.model.device import Device
-    from colab_llm.model.fused import FusedLayer
+    from colab_llm.kernels.reference import attention, norm
+    from colab_llm.kernels.triton import attention as attention_triton
+    from colab_llm.kernels.triton import norm as norm_triton
+    from colab_llm.kernels.triton.linear import TiledLinear
+    from colab_llm.model.layers.fused import FusedLayer
     from tests.engine.rerunner import Rerunner
 
     Device.select = lambda _: Device(torch.device("cpu"), "Tesla T4", (7, 5), has_triton=True)

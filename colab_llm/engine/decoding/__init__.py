@@ -1,0 +1,1 @@
+"""Ways of decoding that few requests ask for: beam search and DoLa."""

@@ -1,0 +1,80 @@
+"""The engine process from start to end."""
+
+import gc
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, get_args
+
+import torch
+
+from colab_llm.engine.messages import Boot, Failed, Located, Progress
+from colab_llm.engine.worker.link import Link
+from colab_llm.errors import ColabLLMError, EngineError, SettingsError
+from colab_llm.hub import client as hub
+from colab_llm.hub.plan import Plan, plan_model
+from colab_llm.kernels.device import Device
+from colab_llm.settings import Level
+
+if TYPE_CHECKING:
+    from colab_llm.engine.worker.startup import Startup
+
+
+def work(link: Link) -> None:
+    """Serve until the server goes. After any failure a GPU is past trust, so the process ends."""
+    # With this package, transformers fetches code from the Hub for some families, and runs it.
+    sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
+    try:
+        with torch.inference_mode():
+            _serve(link, link.next())
+    except Exception as error:
+        traceback.print_exc()
+        if not isinstance(error, ColabLLMError):
+            summary = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+            error = EngineError(summary[:200])
+        link.say(Failed(error))
+
+
+def _serve(link: Link, boot: Boot) -> None:
+    device = Device.select(boot.settings.device)
+    dtype = device.dtype(boot.settings.dtype)
+    level = _level(boot, device, dtype)
+    plan = plan_model(boot.settings, device, dtype)
+    link.say(Located(plan.source.name, plan.source.folder, plan.notes))
+    downloaded = threading.Event()
+    preparing = ThreadPoolExecutor(1).submit(_prepare, link, boot, level, plan, downloaded)
+    for each in plan.with_draft:
+        hub.download(each.source, each.files, lambda done: link.say(Progress("downloading", done)))
+    downloaded.set()
+    engine, ready = preparing.result().run(plan)
+    from colab_llm.engine.worker import loop
+
+    gc.freeze()  # or each full collection would stall all streams while it walks torch's objects
+    link.say(ready)
+    loop.serve(engine, link)
+
+
+def _prepare(
+    link: Link, boot: Boot, level: Level, plan: Plan, downloaded: threading.Event
+) -> "Startup":
+    """What the download hides: the import of transformers' model code, and the compiler."""
+    from colab_llm.engine.worker.startup import Startup
+
+    device = Device.select(boot.settings.device)  # CUDA's current device is a thread's own
+    startup = Startup(boot.settings, device, level, link.say)
+    if not downloaded.is_set():
+        with torch.inference_mode():
+            startup.compile_ahead(plan, downloaded)
+    return startup
+
+
+def _level(boot: Boot, device: Device, dtype: torch.dtype) -> Level:
+    (levels, limit), wanted = device.levels(dtype), boot.settings.kernels
+    if wanted == "auto":
+        ladder = get_args(Level)
+        below = ladder[ladder.index(boot.failed) + 1 :] if boot.failed else ladder
+        return next(level for level in levels if level in below)
+    if wanted not in levels:
+        raise SettingsError(f"--kernels {wanted} cannot run here: {limit}. Use --kernels auto.")
+    return wanted

@@ -1,0 +1,1 @@
+"""Finding a model, planning its memory and downloading it."""

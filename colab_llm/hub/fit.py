@@ -1,0 +1,129 @@
+"""Whether a model fits a device, with how long a context, and what would fit if it does not."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from transformers import PreTrainedConfig
+
+from colab_llm.hub.footprint import Footprint
+from colab_llm.hub.gpus import GPUS, NamedGpu
+from colab_llm.kernels.device import Device
+from colab_llm.model.config import cache_bytes
+from colab_llm.settings import Settings
+
+LEAST_CONTEXT = 2048  # a model fits if it has this much, unless the owner asks for another
+WORKING_BYTES = 800_000_000  # a step's activations, logits and graphs. The start measures them
+RUNTIME_BYTES = 2_500_000_000  # of RAM, for Python, torch and CUDA's libraries
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e8 else f"{math.ceil(size / 1e6)} MB"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """One model on one device. Every figure is an estimate."""
+
+    settings: Settings
+    config: PreTrainedConfig
+    footprint: Footprint
+    limit: int  # the context, were memory no object
+    device: Device
+    dtype: torch.dtype
+    free: int
+    quantize: bool = False
+    draft: "Fit | None" = None
+    embedder: int = 0  # bytes of RAM
+
+    @property
+    def weights(self) -> int:
+        return self.footprint.loaded(self.dtype, self.quantize)
+
+    @property
+    def beside(self) -> int:
+        """What the other models take of the device's memory."""
+        draft = self.draft.weights if self.draft else 0
+        return draft + (0 if self.device.is_gpu else self.embedder)
+
+    @property
+    def taken(self) -> int:
+        return self.weights + self.beside + WORKING_BYTES
+
+    @property
+    def room(self) -> int:
+        """Bytes for the cache."""
+        room = self.device.cache_bytes(max(self.free - self.taken, 0))
+        cap = self.settings.cache_tokens
+        return min(room, self.cache_bytes(cap)) if cap else room
+
+    @cached_property
+    def context(self) -> int:
+        """The longest that fits."""
+        if self.taken > self.free:
+            return 0
+        return bisect_right(range(1, self.limit + 1), self.room, key=self.cache_bytes)
+
+    def cache_bytes(self, tokens: int) -> int:
+        dtype = torch.uint8 if self.settings.kv_cache == "8bit" else self.dtype
+        fits = filter(None, (self, self.draft))
+        return sum(cache_bytes(fit.config, tokens, dtype) for fit in fits)
+
+    def holds(self, tokens: int = LEAST_CONTEXT) -> bool:
+        """Whether it has that much context, or else what the model or the owner limits it to."""
+        return self.context >= self._wanted(tokens)
+
+    def rows(self) -> list[tuple[str, str]]:
+        of = "" if self.context == self.limit else f" of the model's {self.limit:,}"
+        beside_a_gpu = RUNTIME_BYTES + self.footprint.largest + self.embedder
+        ram = beside_a_gpu if self.device.is_gpu else self.taken + self.room
+        return [
+            ("weights", gigabytes(self.weights)),
+            *([("draft model", gigabytes(self.draft.weights))] if self.draft else []),
+            *([("embedding model", f"{gigabytes(self.embedder)} of RAM")] if self.embedder else []),
+            ("working memory", gigabytes(WORKING_BYTES)),
+            ("cache", gigabytes(self.room)),
+            ("context", f"{self.context:,} tokens{of}"),
+            ("RAM", gigabytes(ram)),
+        ]
+
+    def shortfall(self) -> str:
+        tokens = self._wanted(LEAST_CONTEXT)
+        packed = " at 4 bits" if self.quantize else ""
+        others = f", the models beside it {gigabytes(self.beside)}" if self.beside else ""
+        cache = gigabytes(self.cache_bytes(tokens))
+        return (
+            f"its weights take {gigabytes(self.weights)}{packed}{others} and its steps about "
+            f"{gigabytes(WORKING_BYTES)}, of {gigabytes(self.free)} free. A context of {tokens:,} "
+            f"tokens needs {cache} of cache, and {gigabytes(self.room)} is left for that"
+        )
+
+    def remedies(self, packable: bool, for_vllm: bool) -> Iterator[str]:
+        """Other options and devices under which it holds."""
+        if self.draft and replace(self, draft=None).holds():
+            yield "no --draft-model"
+        if self.embedder and replace(self, embedder=0).holds():
+            yield "no --embedding-model"
+        if self.context >= 256:
+            yield f"--max-seq-len {self.context}"
+        if replace(self, settings=self.settings.model_copy(update={"kv_cache": "8bit"})).holds():
+            yield "--kv-cache 8bit"
+        if packable and not self.quantize and replace(self, quantize=True).holds():
+            yield "--quantize 4bit"
+        if "T4" in self.device.name and for_vllm:
+            pair = replace(self._on(GPUS["T4"].times(2)), quantize=False)
+            if pair.free > self.free and pair.holds():
+                yield "both of Kaggle's T4s, with --engine vllm"
+        if larger := next((gpu for gpu in GPUS.values() if self._on(gpu).holds()), None):
+            yield f"a GPU such as the {larger.name}"
+
+    def _on(self, gpu: NamedGpu) -> "Fit":
+        draft = self.draft and self.draft._on(gpu)
+        return replace(self, device=gpu, dtype=torch.float16, free=gpu.memory, draft=draft)
+
+    def _wanted(self, tokens: int) -> int:
+        wanted = self.settings.max_seq_len or min(tokens, self.limit)
+        return min(wanted, self.settings.cache_tokens or wanted)

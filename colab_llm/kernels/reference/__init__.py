@@ -1,0 +1,1 @@
+"""Plain torch: what the other kernels are checked against, and the last step down."""

@@ -1,0 +1,1 @@
+"""The GPU's kernels, for tensor cores from the T4 (sm75) up."""

@@ -1,0 +1,157 @@
+"""Packed weights laid out as the lanes of a warp will read them.
+
+A tile is 16 outputs, and a step 64 inputs of a tile. In a step, lane `4 * row + quarter` has 16
+pairs of weights: pair `8 * half + 4 * lower + i` is for output `row + 8 * lower` and the two
+inputs from `32 * half + 8 * quarter + 2 * i`.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from colab_llm.kernels.quantized import WIDTHS, Codes, Run, join_fields, split_planes
+from colab_llm.kernels.trellis import Codebook, Trellis
+
+STEP = 64
+PACKED_ROWS = 1 << 14  # at a time: packing takes a few bytes a weight, and a head has a billion
+# A "tagged" scale has its zero point in its own lowest four bits.
+Kind = Literal["symmetric", "asymmetric", "tagged", "levels", "e4m3"] | Codebook
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that the kernels for a weight are compiled for, and launched by."""
+
+    kind: Kind
+    n: int
+    k: int
+    bits: float  # 0 where it varies along the inputs: one kernel then serves every mix and group
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class Tiles:
+    form: Form
+    words: Tensor  # int32 [tiles, steps * 32 * bits]
+    steps: int
+    # int16 [tiles, G, 8 rows, the upper and lower float16 scale, and then their zeros if any]
+    groups: Tensor | None = None
+    # int32. For levels, their 16 low bytes and 16 high, twice. For mixed widths: log2 of the group,
+    # G, the words in a tile, and for each of WIDTHS its first step, its steps and its first word.
+    table: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        """Padding included."""
+        return 16 * len(self.words)
+
+    def some(self, rows: slice) -> Self:
+        tiles = slice(rows.start // 16, rows.stop // 16)
+        groups = None if self.groups is None else self.groups[tiles]
+        return replace(self, words=self.words[tiles], groups=groups)
+
+
+def suits_tiles(weight: Codes | Trellis) -> bool:
+    """A lane's 8 neighbouring inputs must share a scale."""
+    return isinstance(weight, Trellis) or weight.group % 8 == 0 or weight.group >= weight.shape[1]
+
+
+def pack_tiles(weight: Codes | Trellis) -> Tiles:
+    return _pack_codes(weight) if isinstance(weight, Codes) else _pack_trellis(weight)
+
+
+def _pack_trellis(weight: Trellis) -> Tiles:
+    """The rings are in the order of `mma` already. A step has four, interleaved word by word.
+
+    Their pairs are for the inputs from `32 * half + 8 * i + 2 * quarter`, so x is shuffled to suit.
+    """
+    tiles, rings, words = weight.rings.shape
+    packed = weight.rings.view(tiles, -1, 4, words).transpose(2, 3).reshape(tiles, -1)
+    return Tiles(Form(weight.codebook, *weight.shape, words / 8), packed, rings // 4)
+
+
+def _pack_codes(weight: Codes) -> Tiles:
+    (n, k), device = weight.shape, weight.codes.device
+    steps = -(-k // STEP)
+    if weight.group >= k:
+        weight = replace(weight, group=steps * STEP)
+    kind, slices = _kind_of(weight), []
+    for start in range(0, n, PACKED_ROWS):
+        codes, runs = _in_whole_steps(weight.rows(slice(start, start + PACKED_ROWS)))
+        spans = zip(codes.split([run.inputs for run in runs], 1), runs, strict=True)
+        slices.append(torch.cat([_pack_run(span, run.bits, kind) for span, run in spans], 1))
+    table = None
+    if isinstance(weight.bits, int):
+        form = Form(kind, n, k, weight.bits, weight.group)
+    else:
+        form, weight = Form(kind, n, k, 0), weight.in_groups_of(math.gcd(weight.group, 1024))
+        table = torch.tensor(_describe_runs(runs, weight.group), dtype=torch.int32, device=device)
+    if kind == "levels":
+        halves = torch.tensor(weight.levels, dtype=torch.float16, device=device)
+        table = halves.view(torch.uint8).view(16, 2).T.flatten().view(torch.int32).repeat(2)
+    columns = [weight.scale.half().view(torch.int16)]
+    columns += [] if weight.zero is None or kind == "tagged" else [weight.zero.short()]
+    padding = (0, -(-steps * STEP // weight.group) - weight.scale.shape[1], 0, -n % 16)
+    groups = pad(torch.stack(columns), padding).unflatten(1, (-1, 2, 8)).permute(1, 4, 3, 0, 2)
+    return Tiles(form, torch.cat(slices), steps, groups.contiguous(), table)
+
+
+def _kind_of(weight: Codes) -> Kind:
+    if weight.levels is not None:
+        return "levels" if weight.bits == 4 else "e4m3"
+    if weight.zero is None:
+        return "symmetric"
+    tags = weight.scale.half().view(torch.int16) & 15
+    return "tagged" if bool((tags == weight.zero).all()) else "asymmetric"
+
+
+def _in_whole_steps(weight: Codes) -> tuple[Tensor, list[Run]]:
+    """Pads the codes, and widens those that share a step with a wider run."""
+    n, k = weight.shape
+    codes, runs = pad(weight.codes, (0, -k % STEP, 0, -n % 16)), list[Run]()
+    start = taken = 0
+    for bits, inputs in weight.runs:
+        end = start + inputs
+        if start < taken:
+            codes[:, start : min(end, taken)] += (1 << runs[-1].bits - 1) - (1 << bits - 1)
+        if end > taken:
+            runs.append(Run(bits, end + -end % STEP - taken))
+            taken += runs[-1].inputs
+        start = end
+    return codes, runs
+
+
+def _pack_run(codes: Tensor, bits: int, kind: Kind) -> Tensor:
+    """Each step as its planes in turn. In a plane of width w a lane has w words, side by side.
+
+    A pair lies in the two halves of a word, so that one mask frees a half2. Within a byte, the high
+    plane's fields lie as far apart as the low one's, wrapping round, so that they share shifts.
+    Levels are looked up four at a time, so there the fields are simply in order.
+    """
+    tiles, planes = len(codes) // 16, []
+    # To [tile, step, row, quarter, half, lower, i, which of the pair].
+    codes = codes.unflatten(0, (-1, 2, 8)).unflatten(3, (-1, 2, 4, 4, 2))
+    codes = codes.permute(0, 3, 2, 5, 4, 1, 6, 7)
+    split = split_planes(codes, bits)
+    for fields, width in split:
+        if kind == "levels":
+            in_a_byte = fields.unbind(-1)
+        else:
+            pairs = fields.reshape(-1, 2, 8 // width, 2).transpose(1, 3).unbind(2)
+            apart = 8 // split[0][1]
+            in_a_byte = tuple(pair for first in range(apart) for pair in pairs[first::apart])
+        planes.append(join_fields(in_a_byte, width).view(tiles, -1, 128 * width))
+    return torch.cat(planes, 2).view(torch.int32).flatten(1)
+
+
+def _describe_runs(runs: list[Run], group: int) -> list[int]:
+    entries, step, word = [], 0, 0
+    for bits in WIDTHS:
+        steps = sum(run.inputs for run in runs if run.bits == bits) // STEP
+        entries += [step, steps, word]
+        step, word = step + steps, word + steps * 32 * bits
+    return [group.bit_length() - 1, -(-step * STEP // group), word, *entries]

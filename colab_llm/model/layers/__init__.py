@@ -1,0 +1,1 @@
+"""What we put in place of transformers' own modules."""
