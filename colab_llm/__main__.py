@@ -1,3 +1,3 @@
-from colab_llm.cli import main
+from colab_llm.cli.main import main
 
 main()

@@ -20,6 +20,14 @@ class TunnelError(ColabLLMError):
     """A tunnel cannot be opened."""
 
 
+class ProgramError(ColabLLMError):
+    """Another maker's program cannot be had or run. With `final`, trying again cannot help."""
+
+    def __init__(self, message: str, final: bool = False) -> None:
+        super().__init__(message)
+        self.final = final
+
+
 class EngineError(ColabLLMError):
     """The engine failed, through no fault of the request."""
 

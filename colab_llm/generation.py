@@ -32,6 +32,7 @@ class Tool:
     name: str
     description: str
     parameters: Mapping[str, Any]  # a JSON schema
+    strict: bool = False  # the whole schema is enforced or refused; else what can be is enforced
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +43,34 @@ class ToolCall:
 
 
 @dataclass(frozen=True, slots=True)
+class Media:
+    """A part of a message that is not text."""
+
+    kind: Literal["image", "audio", "file"]
+
+
+Part = str | Media
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
-    content: str
+    content: str | tuple[Part, ...]  # in parts only if some of it is not text
     tool_calls: tuple[ToolCall, ...] = ()  # an assistant's
     reasoning: str = ""  # an assistant's
     answers: str | None = None  # a tool's: the id of the call
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.content,) if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        """The content for a model that reads only text: a note stands for each other part."""
+        return "\n".join(
+            part if isinstance(part, str) else f"[{part.kind} omitted: this model reads only text]"
+            for part in self.parts
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +121,7 @@ class Request:
     beams: int = 1  # above 1, the choices are the `n` best of a beam search
     dola_layers: DolaLayers | None = None  # None takes the server's default, and () turns it off
     caller: str = ""  # one key's requests share turns and cached prefixes, and other keys' do not
+    model: str | None = None  # as the client named it. A name that is not served gets the default
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,7 +156,7 @@ class Reasoning:
 
 
 @dataclass(frozen=True, slots=True)
-class Calling:
+class ToolCallDelta:
     """The next piece of a tool call. Calls come one after another, and each has a first piece."""
 
     choice: int
@@ -160,4 +184,4 @@ class Finish:
     stop_string: str | None = None  # the one of the request's that ended it
 
 
-Event = Text | Reasoning | Calling | Finish
+Event = Text | Reasoning | ToolCallDelta | Finish

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from os import PathLike
 
-    from colab_llm.server import Server, View
+    from colab_llm.server import Server
+    from colab_llm.server.state import View
 
 
 def serve(
@@ -37,7 +38,7 @@ def _view(server: Server) -> View:
         from colab_llm.notebook.view import NotebookView
 
         return NotebookView(server)
-    from colab_llm.terminal import TerminalView
+    from colab_llm.server.terminal import TerminalView
 
     return TerminalView()
 

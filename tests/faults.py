@@ -16,9 +16,10 @@ import pytest
 from safetensors.torch import load_file, save
 
 from colab_llm import serve
-from colab_llm.api import connections
-from colab_llm.backends import embedded, process
+from colab_llm.api.http import connections
+from colab_llm.backends.local import backend as embedded
 from colab_llm.errors import ModelError
+from colab_llm.processes import worker as process
 from colab_llm.tunnels import supervisor
 from tests.clients import wait_for
 from tests.conftest import CHECKPOINTS

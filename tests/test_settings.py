@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from colab_llm.cli import parse
+from colab_llm.cli.main import parse
 from colab_llm.errors import SettingsError
 from colab_llm.settings import Settings, flag
 

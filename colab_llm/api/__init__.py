@@ -1,1 +1,1 @@
-"""The HTTP layer. Each dialect translates to a Request and from Events, and does nothing else."""
+"""The HTTP server: the app, its guards in `http`, and the routes of each dialect."""

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Depends, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ConfigDict
 
-from colab_llm.api.bodies import Body, JsonRoute
+from colab_llm.api.http.bodies import Body, JsonRoute
 from colab_llm.api.service import Service
-from colab_llm.backends.switch import require_hub_id
+from colab_llm.backends.manager import require_hub_id
 from colab_llm.errors import ModelError, RequestError, SettingsError
 from colab_llm.team.ledger import KeyUsage
 from colab_llm.team.members import Invite

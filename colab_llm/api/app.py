@@ -14,13 +14,19 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from colab_llm.api import admin, connections, dialects, health, limits, me, page, replies
-from colab_llm.api.failures import ErrorReply, ReportFailures, respond_to
-from colab_llm.api.gate import EmbedderGate, Gate
-from colab_llm.api.keys import KeyGuard
+from colab_llm.api import admin, page, status
+from colab_llm.api.dialects import helm, plain
+from colab_llm.api.dialects.anthropic import routes as anthropic
+from colab_llm.api.dialects.openai import chat, completions, embeddings, models
+from colab_llm.api.dialects.responses import routes as responses
+from colab_llm.api.http import connections, limits, streaming
+from colab_llm.api.http.auth import KeyGuard
+from colab_llm.api.http.errors import ErrorReply, ReportFailures, respond_to
+from colab_llm.api.http.records import RecordRequests
+from colab_llm.api.metering import MeteredBackend, MeteredEmbedder
 from colab_llm.api.service import Service
-from colab_llm.api.visits import CountVisits
 
+_DIALECTS = (models, chat, completions, responses, anthropic, helm, plain)
 _OPEN_PATHS = frozenset({"/docs", "/openapi.json", "/health", *page.OPEN_PATHS})
 _APART = "sandbox allow-scripts allow-forms allow-downloads"  # in an origin of its own
 _GRACE_SECONDS = 0.5
@@ -44,7 +50,7 @@ def create_app(service: Service) -> FastAPI:
                 allow_private_network=True,
                 expose_headers=["Retry-After"],
             ),
-            Middleware(CountVisits, ledger=service.ledger),
+            Middleware(RecordRequests, ledger=service.ledger),
             Middleware(ReportFailures),
             Middleware(KeyGuard, service=service, open_paths=_OPEN_PATHS),
             Middleware(limits.BodyLimit),
@@ -58,12 +64,18 @@ def create_app(service: Service) -> FastAPI:
         response.headers["Content-Security-Policy"] = _APART
         return response
 
-    backend = Gate(service.backend, service.ledger)
-    embedder = service.embedder and EmbedderGate(service.embedder, service.ledger)
+    backend = MeteredBackend(service.backend, service.ledger)
+    embedder = service.embedder and MeteredEmbedder(service.embedder, service.ledger)
     errors = {"model": ErrorReply, "description": "An error"}
-    for router in (dialects.routes(backend, embedder), me.routes(service), admin.routes(service)):
+    routers = [
+        *(dialect.routes(backend) for dialect in _DIALECTS),
+        embeddings.routes(embedder),
+        status.me_routes(service),
+        admin.routes(service),
+    ]
+    for router in routers:
         app.include_router(router, responses={"default": errors})
-    app.include_router(health.routes(backend))
+    app.include_router(status.health_routes(service))
     app.include_router(page.routes())
     return app
 
@@ -84,7 +96,7 @@ def create_http_server(service: Service) -> uvicorn.Server:
         timeout_graceful_shutdown=1,
         ws_max_size=limits.BODY_BYTES,
         ws_per_message_deflate=False,  # a frame is one token
-        ws_ping_interval=replies.KEEP_ALIVE_SECONDS,
+        ws_ping_interval=streaming.KEEP_ALIVE_SECONDS,
         ws_ping_timeout=None,  # a blocking client answers pings only while it reads
     )
     return _Server(config)

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from colab_llm.backends.base import Embedder
-from colab_llm.backends.switch import Switch
+from colab_llm.backends.manager import ModelManager
 from colab_llm.team.ledger import Ledger
 from colab_llm.team.roster import Team
 
 
 @dataclass(frozen=True)
 class Service:
-    backend: Switch
+    backend: ModelManager
     embedder: Embedder | None
     team: Team
     ledger: Ledger

@@ -1,11 +1,12 @@
-"""Several streams of events as one."""
+"""Several requests, or several streams of events, as one stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from colab_llm.generation import Event
+from colab_llm.backends.base import Backend
+from colab_llm.generation import Event, Request
 
 
 async def merged(streams: Mapping[int, AsyncGenerator[Event]]) -> AsyncGenerator[Event]:
@@ -33,3 +34,13 @@ async def merged(streams: Mapping[int, AsyncGenerator[Event]]) -> AsyncGenerator
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
+
+
+async def generate_all(backend: Backend, requests: Sequence[Request]) -> AsyncGenerator[Event]:
+    """Check every request, then run them side by side. Choices are numbered on through them."""
+    streams = {}  # by the number of the first choice
+    first_choice = 0
+    for request in requests:
+        streams[first_choice] = await backend.generate(request)
+        first_choice += request.n
+    return streams[0] if len(streams) == 1 else merged(streams)

@@ -77,7 +77,7 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Answer:
+class Measurement:
     start: float
     arrivals: list[float]  # of each piece of text
     tokens: int
@@ -103,7 +103,7 @@ class Recording:
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                     yield at, json.loads(line[5:])
 
-    def answer(self) -> Answer:
+    def answer(self) -> Measurement:
         arrivals, texts, finished = [], [], False
         usage: dict[str, int] = {}
         try:
@@ -123,7 +123,7 @@ class Recording:
         if not finished:
             raise ReplyError("The answer ended with no finish_reason: it was cut, or not streamed.")
         arrivals = arrivals or [self.pieces[-1][0]]  # its only token ended it
-        return Answer(self.start, arrivals, tokens, usage.get("prompt_tokens"), "".join(texts))
+        return Measurement(self.start, arrivals, tokens, usage.get("prompt_tokens"), "".join(texts))
 
 
 def printable(text: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
-from colab_llm.bench.client import Answer, Endpoint, ReplyError
+from colab_llm.bench.client import Endpoint, Measurement, ReplyError
 from colab_llm.bench.prompts import Prompter, prompt_of
 
 
@@ -21,7 +21,7 @@ class Speed:
     longest_gap_seconds: float  # within any one answer
 
     @classmethod
-    def of(cls, answers: Sequence[Answer]) -> Self:
+    def of(cls, answers: Sequence[Measurement]) -> Self:
         tokens = sum(answer.tokens for answer in answers)
         wall = max(a.arrivals[-1] for a in answers) - min(a.start for a in answers)
         gaps = (later - sooner for a in answers for sooner, later in pairwise(a.arrivals))
@@ -35,7 +35,7 @@ class Speed:
         )
 
 
-def _decode_rate(answers: Sequence[Answer]) -> float | None:
+def _decode_rate(answers: Sequence[Measurement]) -> float | None:
     begin, end = max(a.arrivals[0] for a in answers), min(a.arrivals[-1] for a in answers)
     counts = [sum(begin < at <= end for at in answer.arrivals) for answer in answers]
     if not all(counts):
@@ -69,7 +69,7 @@ class Load:
         speeds = [Speed.of(self.ask(users, prompt, tokens)) for _ in range(rounds)]
         return sorted(speeds, key=lambda speed: speed.total_tokens_per_second)[(rounds - 1) // 2]
 
-    def ask(self, users: int, prompt: int, tokens: int) -> list[Answer]:
+    def ask(self, users: int, prompt: int, tokens: int) -> list[Measurement]:
         prompts = [self.prompter(prompt) for _ in range(users)]
         with ThreadPoolExecutor(users) as pool:
             recordings = list(pool.map(self.endpoint.chat, prompts, [tokens] * users))

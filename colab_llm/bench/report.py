@@ -10,7 +10,7 @@ from colab_llm.bench.load import Speed
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     users: int
     prompt: int  # the tokens aimed at
     speed: Speed | None = None
@@ -66,7 +66,7 @@ class Report:
     url: str
     device: str | None
     bandwidth_bytes_per_second: float | None
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ResultRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property

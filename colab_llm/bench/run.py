@@ -16,14 +16,14 @@ from colab_llm.bench.client import Endpoint, ReplyError, printable
 from colab_llm.bench.load import Load
 from colab_llm.bench.memory import is_local, listener, watching
 from colab_llm.bench.options import BenchOptions
-from colab_llm.bench.report import HEADING, Report, Row
+from colab_llm.bench.report import HEADING, Report, ResultRow
 from colab_llm.errors import ColabLLMError, SettingsError
 from colab_llm.hosting import read_secret
 from colab_llm.settings import Settings, flag
 
 if TYPE_CHECKING:
     from colab_llm.server import Server
-    from colab_llm.state import State
+    from colab_llm.server.state import State
 
 # With a URL, these say which weights are behind it, for the share of the bandwidth.
 _OF_THE_WEIGHTS = {"repo_id", "revision", "model_basename", "quantize", "device", "dtype"}
@@ -132,16 +132,16 @@ def _traffic(settings: Settings | None, contexts: list[int], notes: list[str]) -
     return None
 
 
-def _row(load: Load, users: int, prompt: int, work: BenchOptions) -> Row:
+def _row(load: Load, users: int, prompt: int, work: BenchOptions) -> ResultRow:
     try:
         with watching(listener(load.endpoint.url)) as peak:
             speed = load.measure(users, prompt, work.tokens, work.rounds)
     except ReplyError as error:
-        return Row(users, prompt, error=str(error))
-    return Row(users, prompt, speed, peak.ram, peak.gpu)
+        return ResultRow(users, prompt, error=str(error))
+    return ResultRow(users, prompt, speed, peak.ram, peak.gpu)
 
 
-def _caveats(rows: Sequence[Row], tokens: int) -> Iterator[str]:
+def _caveats(rows: Sequence[ResultRow], tokens: int) -> Iterator[str]:
     speeds = [row.speed for row in rows if row.speed]
     if any(speed.decode_tokens_per_second is None for speed in speeds):
         yield "Where decode is -, there was no time at which all users were being answered."

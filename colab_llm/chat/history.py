@@ -24,7 +24,7 @@ def thinking_apart(messages: Sequence[Message], tags: Tags) -> list[Message]:
     """Templates find earlier thinking by its tags, which they miss once those are made text."""
 
     def split(message: Message) -> Message:
-        thought, answer = ThinkingSplitter(False, tags).feed(message.content, last=True)
+        thought, answer = ThinkingSplitter(False, tags).feed(message.text, last=True)
         return replace(message, content=answer, reasoning=message.reasoning or thought)
 
     return [split(m) if m.role == "assistant" else m for m in messages]
@@ -38,12 +38,12 @@ def alternating(messages: Sequence[Message], system_role: bool) -> list[Message]
     spoken = (i for i, m in enumerate(messages) if m.role == "user" or m.tool_calls)
     first = next(spoken, None)
     as_system = system_role and first is not None
-    opening = [Message("system" if as_system else "user", m.content) for m in messages[:first]]
+    opening = [Message("system" if as_system else "user", m.text) for m in messages[:first]]
     rest = [replace(m, role="user") if m.role == "system" else m for m in messages[len(opening) :]]
     joined: list[Message] = []
     for speaker, group in groupby([*opening, *rest], lambda m: m.role):
         run = list(group)
-        content = "\n\n".join(m.content for m in run if m.content)
+        content = "\n\n".join(m.text for m in run if m.text)
         calls = tuple(call for m in run for call in m.tool_calls)
         joined += (
             run if speaker == "tool" else [Message(speaker, content, calls, run[-1].reasoning)]
@@ -75,12 +75,12 @@ def tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
 
     def as_text(message: Message) -> Message:
         if message.role == "tool":
-            return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+            return Message("user", f"<tool_response>\n{message.text}\n</tool_response>")
         calls = [
             f"<tool_call>\n{dumped(name=call.name, arguments=arguments_of(call))}\n</tool_call>"
             for call in message.tool_calls
         ]
-        content = "\n".join(filter(None, [message.content, *calls]))
+        content = "\n".join(filter(None, [message.text, *calls]))
         return replace(message, content=content, tool_calls=())
 
     listed = "\n".join(dumped(**definition(tool)) for tool in tools)

@@ -89,7 +89,7 @@ class Prompts:
 
     def _chat(self, chat: Chat, template: ChatTemplate, param: str, limit: int | None) -> Prompt:
         vocabulary = self.vocabulary
-        characters = sum(len(message.content) for message in chat.messages)
+        characters = sum(len(message.text) for message in chat.messages)
         if limit and characters > limit * vocabulary.longest:  # no need to render it
             raise self._too_long(f"{characters} characters", param)
         rendered = template.render(chat, self._thinking)

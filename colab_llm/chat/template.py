@@ -68,7 +68,7 @@ class ChatTemplate:
         tools = () if chat.tool_choice == "none" else chat.tools
         messages, begun = list(chat.messages), ""
         if chat.continues and messages[-1].role == "assistant" and not messages[-1].tool_calls:
-            begun = messages.pop().content
+            begun = messages.pop().text
         messages = history.thinking_apart(messages, self.tags or THINK)
         messages += [Message("assistant", _HERE)] if begun else []
         for repaired, native in self._repairs(messages, tools):
@@ -225,7 +225,7 @@ def _turns(messages: Sequence[Message], in_parts: bool, short_ids: bool) -> list
 
     turns, names = [], {}
     for message in messages:
-        content = [{"type": "text", "text": message.content}] if in_parts else message.content
+        content = [{"type": "text", "text": message.text}] if in_parts else message.text
         turn: dict[str, Any] = {"role": message.role, "content": content}
         if message.reasoning:
             turn["reasoning_content"] = turn["reasoning"] = message.reasoning

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from colab_llm.hosting import hosted_notebook
 from colab_llm.notebook.markup import render
-from colab_llm.server import State
+from colab_llm.server.state import State
 
 _NO_GPU = "The model runs on the CPU. For a GPU, "
 _WHERE_GPUS_ARE = {

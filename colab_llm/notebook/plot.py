@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from colab_llm.notebook.markup import render
-from colab_llm.server import Activity
+from colab_llm.team.ledger import Activity
 
 _SAMPLES = 120
 _GB = 2**30

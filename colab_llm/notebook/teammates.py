@@ -6,7 +6,8 @@ import ipywidgets
 
 from colab_llm.notebook.entry import Entry
 from colab_llm.notebook.markup import render
-from colab_llm.server import KeyUsage, Server
+from colab_llm.server import Server
+from colab_llm.team.ledger import KeyUsage
 
 
 class _Row:

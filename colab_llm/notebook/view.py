@@ -20,7 +20,9 @@ from colab_llm.notebook.markup import render, style
 from colab_llm.notebook.models import SUGGESTED
 from colab_llm.notebook.plot import Plot
 from colab_llm.notebook.teammates import Teammates
-from colab_llm.server import KeyUsage, Server, State
+from colab_llm.server import Server
+from colab_llm.server.state import State
+from colab_llm.team.ledger import KeyUsage
 
 _WITHOUT_WIDGETS = "The panel needs ipywidgets. Without it, server.link gives the link and its key."
 _WHY_HIDDEN = (

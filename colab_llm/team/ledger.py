@@ -12,7 +12,7 @@ from colab_llm.errors import BusyError
 from colab_llm.memory import Memory
 from colab_llm.team.members import Member
 from colab_llm.team.metrics import Metrics
-from colab_llm.team.visit import Visit
+from colab_llm.team.record import RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -59,32 +59,32 @@ class Ledger:
     def __init__(self) -> None:
         self.metrics = Metrics()
         self._accounts = defaultdict[str, _Account](_Account)  # by the key's id
-        self._queue: dict[Visit, str] = {}  # with the key's id, oldest first
+        self._queue: dict[RequestRecord, str] = {}  # with the key's id, oldest first
         # When each recent step of time began, and the tokens in it.
         self._steps = deque([[0.0, 0.0]], round(_RATE_SECONDS / _RATE_STEP) + 1)
 
-    def enter(self, visit: Visit, member: Member) -> None:
+    def enter(self, record: RequestRecord, member: Member) -> None:
         """Raises BusyError."""
-        visit.member, account = member, self._accounts[member.id]
+        record.member, account = member, self._accounts[member.id]
         account.open += 1
         if account.open > OPEN_PER_KEY:
             raise _busy(f"This key has {OPEN_PER_KEY} requests open")
 
-    def enqueue(self, visit: Visit, choices: int) -> None:
+    def enqueue(self, record: RequestRecord, choices: int) -> None:
         """A batch calls this for each of its prompts, and takes one place. Raises BusyError."""
-        assert visit.member
-        account = self._accounts[visit.member.id]
+        assert record.member
+        account = self._accounts[record.member.id]
         if account.choices + choices > CHOICES_PER_KEY:
             raise _busy(f"This key would have over {CHOICES_PER_KEY} answers under way")
-        if visit not in self._queue:
+        if record not in self._queue:
             if account.queued >= QUEUED_PER_KEY:
                 raise _busy(f"This key has {QUEUED_PER_KEY} requests queued")
             if len(self._queue) >= (QUEUED if account.queued < FEW else QUEUED - RESERVED):
                 raise _busy("The server's queue is full")
-            self._queue[visit] = visit.member.id
+            self._queue[record] = record.member.id
             account.queued += 1
         account.choices += choices
-        visit.choices += choices
+        record.choices += choices
 
     def add_tokens(self, count: int) -> None:
         """For the rate alone."""
@@ -92,23 +92,23 @@ class Ledger:
             self._steps.append([now, 0])
         self._steps[-1][1] += count
 
-    def leave(self, visit: Visit) -> None:
-        self.metrics.count(visit)
-        if not visit.member:  # strangers would crowd the team out of the log
+    def leave(self, record: RequestRecord) -> None:
+        self.metrics.count(record)
+        if not record.member:  # strangers would crowd the team out of the log
             return
-        account = self._accounts[visit.member.id]
+        account = self._accounts[record.member.id]
         account.open -= 1
-        if self._queue.pop(visit, None):
+        if self._queue.pop(record, None):
             account.queued -= 1
-            account.choices -= visit.choices
-            account.requests += visit.ending != "refused"
-            account.prompt_tokens += visit.prompt_tokens
-            account.completion_tokens += visit.completion_tokens
-        if visit.method not in ("GET", "HEAD") or visit.status >= 400:  # pages and scrapers poll
-            log.info("%s", visit.log_line())
+            account.choices -= record.choices
+            account.requests += record.ending != "refused"
+            account.prompt_tokens += record.prompt_tokens
+            account.completion_tokens += record.completion_tokens
+        if record.method not in ("GET", "HEAD") or record.status >= 400:  # pages and scrapers poll
+            log.info("%s", record.log_line())
 
     def is_generating(self) -> bool:
-        return any(visit.generates for visit in list(self._queue))
+        return any(record.generates for record in list(self._queue))
 
     def usage(self, member: Member) -> KeyUsage:
         used = self._accounts.get(member.id) or _Account()
@@ -119,19 +119,19 @@ class Ledger:
     def queue_place(self, member: Member) -> int | None:
         """Keys take turns, so it is the key's place among those that wait. 1 is next."""
         keys = list(
-            dict.fromkeys(key for visit, key in self._queue.copy().items() if _waits(visit))
+            dict.fromkeys(key for record, key in self._queue.copy().items() if _waits(record))
         )
         return keys.index(member.id) + 1 if member.id in keys else None
 
     def activity(self, memory: Memory | None) -> Activity:
-        since, visits = time.monotonic() - _RATE_SECONDS, list(self._queue)
+        since, records = time.monotonic() - _RATE_SECONDS, list(self._queue)
         tokens = sum(count for began, count in self._steps.copy() if began >= since)
-        waiting = sum(map(_waits, visits))
-        return Activity(tokens / _RATE_SECONDS, len(visits) - waiting, waiting, memory)
+        waiting = sum(map(_waits, records))
+        return Activity(tokens / _RATE_SECONDS, len(records) - waiting, waiting, memory)
 
 
-def _waits(visit: Visit) -> bool:
-    return visit.generates and visit.first_token is None
+def _waits(record: RequestRecord) -> bool:
+    return record.generates and record.first_token is None
 
 
 def _busy(cause: str) -> BusyError:

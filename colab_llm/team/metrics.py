@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, gen
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from colab_llm.memory import Memory
-from colab_llm.team.visit import Visit
+from colab_llm.team.record import RequestRecord
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
@@ -28,16 +28,16 @@ class Metrics:
         self._first = histogram("first_token_seconds", "From a request to its first token.")
         self._whole = histogram("request_seconds", "From a request to the model to its end.")
 
-    def count(self, visit: Visit) -> None:
-        name = visit.member.name if visit.member else ""
-        self._requests.labels(name, visit.route, visit.status, visit.ending).inc()
-        if visit.choices:
-            self._prompt.labels(name).inc(visit.prompt_tokens)
-            self._cached.labels(name).inc(visit.cached_tokens)
-            self._completion.labels(name).inc(visit.completion_tokens)
-        if visit.first_token is not None:
-            self._first.observe(visit.first_token)
-            self._whole.observe(visit.seconds)
+    def count(self, record: RequestRecord) -> None:
+        name = record.member.name if record.member else ""
+        self._requests.labels(name, record.route, record.status, record.ending).inc()
+        if record.choices:
+            self._prompt.labels(name).inc(record.prompt_tokens)
+            self._cached.labels(name).inc(record.cached_tokens)
+            self._completion.labels(name).inc(record.completion_tokens)
+        if record.first_token is not None:
+            self._first.observe(record.first_token)
+            self._whole.observe(record.seconds)
 
     def render(self, ready: bool, running: int, waiting: int, memory: Memory | None) -> bytes:
         now = [

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import httpx
 
-from colab_llm.programs import child
+from colab_llm.processes import child
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from pyngrok.log import NgrokLog
 
 from colab_llm.errors import TunnelError
-from colab_llm.programs.child import redact
+from colab_llm.processes.child import redact
 from colab_llm.tunnels.child import Child, running
 from colab_llm.tunnels.programs import find_ngrok
 from colab_llm.tunnels.provider import CONNECT_SECONDS, WATCH_SECONDS, FinalTunnelError, Link

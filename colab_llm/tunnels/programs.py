@@ -9,7 +9,7 @@ from pyngrok.conf import PyngrokConfig
 from pyngrok.exception import PyngrokError
 from pyngrok.installer import get_ngrok_cdn_url
 
-from colab_llm.programs.download import (
+from colab_llm.processes.download import (
     Asset,
     cache_folder,
     cached,
@@ -17,7 +17,7 @@ from colab_llm.programs.download import (
     place_for,
     release_assets,
 )
-from colab_llm.programs.find import Program, installed, no_build
+from colab_llm.processes.find import Program, installed, no_build
 
 RELEASE_API = "https://api.github.com/repos/cloudflare/cloudflared/releases/latest"
 LATEST_FILES = "https://github.com/cloudflare/cloudflared/releases/latest/download"

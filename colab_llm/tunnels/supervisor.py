@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from colab_llm.errors import TunnelError
+from colab_llm.errors import ProgramError, TunnelError
 from colab_llm.hosting import hosted_notebook, read_secret
-from colab_llm.programs.failure import ProgramError
 from colab_llm.settings import Settings
 from colab_llm.tunnels.cloudflare import Cloudflare
 from colab_llm.tunnels.ngrok import Ngrok

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from colab_llm.backends.base import ModelInfo, Status
 from colab_llm.errors import NotReadyError, RequestError
-from colab_llm.generation import Calling, Finish, Reasoning, Sampling, Text, Usage
+from colab_llm.generation import Finish, Reasoning, Sampling, Text, ToolCallDelta, Usage
 
 MODEL = ModelInfo("acme/tiny", "cpu", 2048, Sampling(temperature=0.6, top_k=20), 1_700_000_000)
 PIECES = (" Hello", ",", " wörld", " 🦩")
@@ -27,10 +27,10 @@ TWO_CALLS = [
     Reasoning(0, " see."),
     Text(0, "I will"),
     Text(0, " look."),
-    Calling(0, 0, "", "call_a", "weather"),
-    Calling(0, 0, '{"city": "Os'),
-    Calling(0, 0, 'lo"}'),
-    Calling(0, 1, "{}", "call_b", "ping"),
+    ToolCallDelta(0, 0, "", "call_a", "weather"),
+    ToolCallDelta(0, 0, '{"city": "Os'),
+    ToolCallDelta(0, 0, 'lo"}'),
+    ToolCallDelta(0, 1, "{}", "call_b", "ping"),
     finish(reason="tool_calls"),
 ]
 

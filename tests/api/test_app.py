@@ -122,8 +122,9 @@ def test_a_server_stops_with_stalled_clients_and_leaves_its_neighbours_alone(htt
 
 def test_making_a_server_loads_no_model_library_and_adds_no_log_handler(pytestconfig):
     check = (
-        "import logging, sys; from colab_llm import server, settings, terminal;"
-        "server.create_http_server(server.Server(settings.Settings())._service);"
+        "import logging, sys; from colab_llm import server, settings;"
+        "from colab_llm.server import lifecycle, terminal;"
+        "lifecycle.create_http_server(server.Server(settings.Settings())._service);"
         "print({'torch', 'transformers', 'huggingface_hub'} & set(sys.modules));"
         "print(logging.getLogger('uvicorn').hasHandlers())"
     )

@@ -13,7 +13,7 @@ from matplotlib.image import imread
 
 from colab_llm.bench import bench
 from colab_llm.bench.bandwidth import Traffic
-from colab_llm.bench.client import Answer, Recording, ReplyError
+from colab_llm.bench.client import Measurement, Recording, ReplyError
 from colab_llm.bench.load import Speed
 from colab_llm.bench.options import BenchOptions
 from colab_llm.errors import ColabLLMError
@@ -99,7 +99,7 @@ def test_a_model_gives_a_table_json_and_a_plot(tiny, tmp_path, capsys):
 
 
 def test_figures_follow_from_the_times():
-    steady = Answer(0, [1, 2, 3, 4, 5], tokens=5, prompt_tokens=9, text="")
+    steady = Measurement(0, [1, 2, 3, 4, 5], tokens=5, prompt_tokens=9, text="")
     in_pairs = replace(steady, arrivals=[2, 3, 4, 7.5], tokens=8)
     # From second 2 to 5 both are answered: three tokens of one, and two pairs of the other.
     assert Speed.of([steady, in_pairs]) == Speed(9, 6.5, 1.5, 13 / 7.5, 7 / 3, 3.5)

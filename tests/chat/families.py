@@ -5,12 +5,12 @@ from functools import cache
 
 from transformers import PreTrainedTokenizerFast
 
-from colab_llm.backends.choice import Choice
+from colab_llm.backends.local.output_processor import Choice
 from colab_llm.chat.prompts import Prompts
 from colab_llm.chat.template import ChatTemplate
 from colab_llm.chat.vocabulary import Vocabulary
 from colab_llm.engine.messages import Output
-from colab_llm.generation import Calling
+from colab_llm.generation import ToolCallDelta
 from tests.conftest import CHECKPOINTS
 
 _TURNS = (
@@ -86,7 +86,7 @@ def text_of(events, kind):
 
 
 def calls_of(events):
-    pieces = [event for event in events if isinstance(event, Calling)]
+    pieces = [event for event in events if isinstance(event, ToolCallDelta)]
     return [
         (first.name, json.loads("".join(p.arguments for p in pieces if p.index == first.index)))
         for first in pieces

@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import pytest
 
-from colab_llm.generation import Calling, Chat, Message, Reasoning, Request, Text, Tool, ToolCall
+from colab_llm.generation import (
+    Chat,
+    Message,
+    Reasoning,
+    Request,
+    Text,
+    Tool,
+    ToolCall,
+    ToolCallDelta,
+)
 from tests.chat.families import (
     TEMPLATES,
     answered,
@@ -45,7 +54,7 @@ def test_a_call_as_the_template_writes_it_is_read_as_that_call(name):
     events = answered(prompts, Request(ASK), both.removeprefix(before).split("<|im_end|>")[0])
     assert (calls_of(events), text_of(events, Text)) == ([("weather", {"city": "Oslo"})], "")
     assert events[-1].reason == "tool_calls"
-    assert len([event for event in events if isinstance(event, Calling)]) > 3
+    assert len([event for event in events if isinstance(event, ToolCallDelta)]) > 3
 
 
 @every_family
@@ -94,7 +103,7 @@ def test_a_stop_string_holds_for_text_and_cannot_break_a_call():
 
 def test_each_call_has_its_own_id_and_one_may_be_the_limit():
     events = answered(family("hermes"), Request(ASK), HERMES_CALL * 2)
-    assert len({event.id for event in events if isinstance(event, Calling) and event.id}) == 2
+    assert len({event.id for event in events if isinstance(event, ToolCallDelta) and event.id}) == 2
     single = Request(replace(ASK, parallel_calls=False))
     events = answered(family("hermes"), single, HERMES_CALL * 2, finish="length")
     assert (len(calls_of(events)), events[-1].reason) == (1, "tool_calls")

@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from colab_llm.cli.plan import preview
 from colab_llm.errors import ModelError
 from colab_llm.hub.gpus import GPUS, gpu_named
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
-from colab_llm.preview import preview
 from colab_llm.settings import Settings
 from tests.hub.stand_in_hub import Claimed, in_place_of_the_hub
 

@@ -9,7 +9,7 @@ from colab_llm.backends.base import ModelInfo, Status
 from colab_llm.generation import Sampling
 from colab_llm.notebook.card import notes, render_card, render_header
 from colab_llm.notebook.markup import render
-from colab_llm.server import State
+from colab_llm.server.state import State
 from colab_llm.tunnels.supervisor import TunnelStatus
 
 MARKUP = """"'></pre><img src=x>\\{{ 7 * 7 }}"""

@@ -14,7 +14,7 @@ from colab_llm.memory import Memory
 from colab_llm.notebook import cell, view
 from colab_llm.notebook.plot import Plot
 from colab_llm.notebook.view import NotebookView
-from colab_llm.server import Activity
+from colab_llm.team.ledger import Activity
 from tests.api.live import KEY, LiveServer
 from tests.api.scripted import Pause, ScriptedBackend, finish
 from tests.clients import wait_for

@@ -1,8 +1,8 @@
 import pytest
 
 from colab_llm.backends.base import Embeddings
-from colab_llm.logfile import logging_to
 from colab_llm.memory import Memory
+from colab_llm.server.logfile import logging_to
 from tests.api.live import LiveServer
 from tests.api.scripted import ScriptedBackend
 

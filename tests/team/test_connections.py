@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import h11
 
-from colab_llm.api import connections
+from colab_llm.api.http import connections
 from colab_llm.generation import Text
 from tests.api.live import CALLS, KEY, WEBSOCKETS
 from tests.api.scripted import Pause

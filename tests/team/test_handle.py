@@ -11,14 +11,14 @@ import httpx
 import pytest
 
 from colab_llm import serve
-from colab_llm.backends import switch
+from colab_llm.backends import manager as switch
 from colab_llm.backends.base import Status
 from colab_llm.errors import BusyError, ModelError, NotReadyError, SettingsError
 from colab_llm.generation import Text
 from colab_llm.hub import client as hub
 from colab_llm.server import Server
 from colab_llm.settings import Settings
-from colab_llm.team import expiry
+from colab_llm.tunnels import expiry
 from tests.api.scripted import ScriptedBackend, finish
 from tests.clients import wait_for
 from tests.tunnels.stand_ins import install_cloudflared, runs

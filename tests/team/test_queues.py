@@ -5,7 +5,7 @@ from colab_llm.generation import Text
 from colab_llm.team import ledger
 from colab_llm.team.ledger import Ledger
 from colab_llm.team.members import Member
-from colab_llm.team.visit import Visit
+from colab_llm.team.record import RequestRecord
 from tests.api.live import CALLS, WEBSOCKETS
 from tests.api.scripted import Pause, greeting
 from tests.clients import wait_for
@@ -33,7 +33,7 @@ def test_a_full_queue_is_a_429_for_that_key_alone_until_it_empties(server, backe
 def fill(book, name, choices=1):
     """How many requests of a new key are taken."""
     for count in range(1000):
-        book.enter(visit := Visit(), Member(name, 1, ""))
+        book.enter(visit := RequestRecord(), Member(name, 1, ""))
         try:
             book.enqueue(visit, choices)
         except BusyError:

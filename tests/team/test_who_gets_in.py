@@ -9,7 +9,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 from websockets.exceptions import ConnectionClosed
 
-from colab_llm.api import guesses
+from colab_llm.api.http import wrong_keys
 from colab_llm.generation import Text
 from tests.api.live import WEBSOCKETS
 from tests.api.scripted import Pause
@@ -132,14 +132,14 @@ def test_guesses_are_limited_whatever_address_they_claim_and_good_keys_go_on(ser
 
 
 def test_a_stale_key_uses_up_only_its_own_tries_and_the_limit_lifts(monkeypatch):
-    tries = guesses.Guesses()
+    tries = wrong_keys.WrongKeyLimit()
     for _ in range(60):
         tries.count((b"stale",))
-    with pytest.raises(guesses.BusyError):
+    with pytest.raises(wrong_keys.BusyError):
         tries.count((b"stale",))
     tries.count((b"mistyped",))
-    later = guesses.time.monotonic() + 60
-    monkeypatch.setattr(guesses, "time", type("Clock", (), {"monotonic": lambda: later}))
+    later = wrong_keys.time.monotonic() + 60
+    monkeypatch.setattr(wrong_keys, "time", type("Clock", (), {"monotonic": lambda: later}))
     tries.count((b"stale",))
 
 

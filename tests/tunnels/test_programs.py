@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from colab_llm.programs import download
-from colab_llm.programs.failure import ProgramError
+from colab_llm.errors import ProgramError
+from colab_llm.processes import download
 from colab_llm.tunnels import programs
 from tests.tunnels.stand_ins import install_cloudflared, install_ngrok, runs
 

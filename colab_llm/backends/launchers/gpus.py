@@ -2,9 +2,9 @@
 
 import os
 
-from colab_llm.backends.launchers.keeper import inherited
-from colab_llm.programs.child import output_of
-from colab_llm.programs.failure import ProgramError
+from colab_llm.backends.launchers.child_server import inherited
+from colab_llm.errors import ProgramError
+from colab_llm.processes.child import output_of
 
 
 async def count_gpus() -> int:

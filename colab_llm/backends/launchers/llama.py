@@ -9,16 +9,20 @@ from pathlib import Path
 import psutil
 
 from colab_llm.backends.base import Status
+from colab_llm.backends.launchers.child_server import (
+    ServerCommand,
+    further_arguments,
+    inherited,
+    keep_running,
+)
 from colab_llm.backends.launchers.gpus import count_gpus
-from colab_llm.backends.launchers.keeper import Engine, further_arguments, inherited, keep_running
 from colab_llm.backends.launchers.llama_build import INSTALL, NAME, find_llama_server
 from colab_llm.backends.launchers.templates import without_template
 from colab_llm.backends.upstream.fleet import Facts, Fleet
-from colab_llm.errors import ModelError, SettingsError
+from colab_llm.errors import ModelError, ProgramError, SettingsError
 from colab_llm.hub import client as hub
 from colab_llm.hub import gguf
-from colab_llm.programs.child import output_of
-from colab_llm.programs.failure import ProgramError
+from colab_llm.processes.child import output_of
 from colab_llm.settings import Settings
 
 SLOTS = 9  # eight streams of one key, and the slot that is kept for another
@@ -92,7 +96,7 @@ class LlamaLauncher:
         def command(port: int) -> list[str]:
             return [program, *options, "--host", "127.0.0.1", "--port", str(port)]
 
-        await keep_running(Engine(NAME, command, "LLAMA_API_KEY"), fleet, settings)
+        await keep_running(ServerCommand(NAME, command, "LLAMA_API_KEY"), fleet, settings)
 
     def _tuning(self, gpus: list[Gpu]) -> list[str]:
         settings = self._settings

@@ -4,10 +4,10 @@ import platform
 import re
 from pathlib import Path
 
-from colab_llm.programs import download
-from colab_llm.programs.download import Asset
-from colab_llm.programs.failure import ProgramError
-from colab_llm.programs.find import Program, installed, no_build
+from colab_llm.errors import ProgramError
+from colab_llm.processes import download
+from colab_llm.processes.download import Asset
+from colab_llm.processes.find import Program, installed, no_build
 
 RELEASES = "https://github.com/ggml-org/llama.cpp/releases"
 RELEASE_API = "https://api.github.com/repos/ggml-org/llama.cpp/releases/tags"

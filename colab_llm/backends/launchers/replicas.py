@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from colab_llm.backends.launchers.child_server import ServerCommand, keep_running
 from colab_llm.backends.launchers.gpus import count_gpus
-from colab_llm.backends.launchers.keeper import Engine, keep_running
 from colab_llm.backends.upstream.fleet import Fleet
-from colab_llm.backends.upstream.tasks import together
+from colab_llm.concurrency import together
 from colab_llm.errors import SettingsError
 from colab_llm.settings import SECRETS, Settings
 
@@ -75,5 +75,5 @@ class ReplicaLauncher:
 
         variables = {"HF_TOKEN": self._hub_token} if self._hub_token else {}
         await keep_running(
-            Engine(name, command, "COLAB_LLM_API_KEY", variables, hear), fleet, settings
+            ServerCommand(name, command, "COLAB_LLM_API_KEY", variables, hear), fleet, settings
         )

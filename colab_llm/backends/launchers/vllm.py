@@ -4,12 +4,12 @@ import asyncio
 import os
 from pathlib import Path
 
+from colab_llm.backends.launchers.child_server import ServerCommand, further_arguments, keep_running
 from colab_llm.backends.launchers.gpus import count_gpus
-from colab_llm.backends.launchers.keeper import Engine, further_arguments, keep_running
 from colab_llm.backends.launchers.templates import without_template
 from colab_llm.backends.upstream.fleet import Facts, Fleet
 from colab_llm.errors import SettingsError
-from colab_llm.programs.find import installed
+from colab_llm.processes.find import installed
 from colab_llm.settings import Settings
 
 INSTALL = (
@@ -94,7 +94,7 @@ class VllmLauncher:
             ]
 
         given = {name: value for name, value in variables.items() if value}
-        await keep_running(Engine("vLLM", command, "VLLM_API_KEY", given), fleet, settings)
+        await keep_running(ServerCommand("vLLM", command, "VLLM_API_KEY", given), fleet, settings)
 
     def _read_model(self, facts: Facts) -> tuple[str, str]:
         """Its id or folder, and its chat template. vLLM gets the weights, on each of its nodes."""

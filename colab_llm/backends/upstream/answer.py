@@ -5,13 +5,12 @@ from contextlib import aclosing
 from typing import Any
 
 from colab_llm.backends.outgoing import Outgoing, new_call_id
-from colab_llm.backends.upstream.chunks import CallPiece, Chunk, Counts, Piece
+from colab_llm.backends.upstream.chunks import CallPiece, ChunkChoice, Counts, StreamChunk
 from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.chat.stops import StopFilter
 from colab_llm.chat.thinking import ThinkingSplitter
 from colab_llm.errors import RequestError
 from colab_llm.generation import (
-    Calling,
     Chat,
     Event,
     Finish,
@@ -20,6 +19,7 @@ from colab_llm.generation import (
     Request,
     Text,
     Tool,
+    ToolCallDelta,
     Usage,
 )
 
@@ -35,7 +35,7 @@ async def events_of(
     async with aclosing(chunks):
         async for given in chunks:
             try:
-                chunk = Chunk.model_validate(given)
+                chunk = StreamChunk.model_validate(given)
                 events = [e for each in chunk.choices or [] for e in choices[each.index].feed(each)]
             except (ValueError, IndexError):
                 raise UpstreamError("sent a piece of an unknown form") from None
@@ -76,7 +76,7 @@ class _Choice:
         )
         self._has_arguments = True
 
-    def feed(self, piece: Piece) -> Iterator[Event]:
+    def feed(self, piece: ChunkChoice) -> Iterator[Event]:
         if self.reason:
             return
         if piece.finish_reason and piece.finish_reason not in _ENDS:
@@ -124,7 +124,7 @@ class _Choice:
         nothing_held = self._written == self._out.sent + len(text)
         return self._out.send(text, everything=nothing_held and (last or bool(text)))
 
-    def _calling(self, piece: CallPiece) -> Iterator[Calling]:
+    def _calling(self, piece: CallPiece) -> Iterator[ToolCallDelta]:
         call, name, call_id = self._call, None, None
         # Some servers number every call 0.
         if piece.name and (
@@ -141,11 +141,11 @@ class _Choice:
             raise UpstreamError("sent a tool call out of order")
         self._has_arguments |= bool(piece.arguments)
         if name or piece.arguments:
-            yield Calling(self._index, self._calls - 1, piece.arguments or "", call_id, name)
+            yield ToolCallDelta(self._index, self._calls - 1, piece.arguments or "", call_id, name)
 
-    def _close_call(self) -> Iterator[Calling]:
+    def _close_call(self) -> Iterator[ToolCallDelta]:
         if not self._has_arguments:
-            yield Calling(self._index, self._calls - 1, "{}")
+            yield ToolCallDelta(self._index, self._calls - 1, "{}")
 
 
 def _not_given(name: str) -> RequestError:

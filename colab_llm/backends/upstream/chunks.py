@@ -9,12 +9,12 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field
 from colab_llm.generation import ScoredToken, Token
 
 
-class Entry(BaseModel):
+class LogprobEntry(BaseModel):
     id: int | None = None
     token: str
     logprob: float | None
     utf8: list[int] | None = Field(None, alias="bytes")
-    top_logprobs: list["Entry"] | None = None
+    top_logprobs: list["LogprobEntry"] | None = None
 
     def described(self) -> Token:
         if self.utf8 is None:
@@ -29,7 +29,7 @@ class Entry(BaseModel):
 class Logprobs(BaseModel):
     """Chat's form, which Ollama and llama-server use for text too, or the older one."""
 
-    content: list[Entry] | None = None
+    content: list[LogprobEntry] | None = None
     tokens: list[str] = []
     token_logprobs: list[float | None] = []
     top_logprobs: list[dict[str, float] | None] | None = None
@@ -63,7 +63,7 @@ def _said(*names: str) -> list[AliasPath]:
     return [AliasPath(part, name) for part in ("delta", "message") for name in names]
 
 
-class Piece(BaseModel):
+class ChunkChoice(BaseModel):
     index: int = 0
     text: str | None = Field(None, validation_alias=AliasChoices("text", *_said("content")))
     reasoning: str | None = Field(None, validation_alias=AliasChoices(*_said("reasoning")))
@@ -85,8 +85,8 @@ class Counts(BaseModel):
     )
 
 
-class Chunk(BaseModel):
-    choices: list[Piece] | None = None
+class StreamChunk(BaseModel):
+    choices: list[ChunkChoice] | None = None
     usage: Counts | None = None
 
 

@@ -14,7 +14,7 @@ def prefixes(request: Request) -> list[int]:
         return [digest := hash((digest, prompt[at : at + _STEP])) for at in steps]
     found = []
     for message in prompt.messages:
-        digest = hash((digest, message.role, message.content))
+        digest = hash((digest, message.role, message.text))
         if message.role != "system":
             found.append(digest)
     return found

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from colab_llm.backends.base import Status
 from colab_llm.backends.upstream.identify import identify, models
-from colab_llm.backends.upstream.link import Link
+from colab_llm.backends.upstream.link import UpstreamClient
 from colab_llm.backends.upstream.peer import Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.backends.upstream.turns import Turns
@@ -54,7 +54,7 @@ class Fleet:
         if alarm := self._alarms.get(peer):
             alarm.set()
 
-    async def attend(self, name: str, link: Link, met: Callable[[Peer], None]) -> None:
+    async def attend(self, name: str, link: UpstreamClient, met: Callable[[Peer], None]) -> None:
         """Use the server whenever it answers. Returns if it has done so, and has long ceased to."""
         left, wanted = None, self._settings.repo_id if self._settings.upstream else None
         while left is None or time.monotonic() - left < HUNG_SECONDS:
@@ -93,7 +93,7 @@ class Fleet:
             del self._alarms[peer]
             self.turns.remove(peer)
 
-    async def _read_progress(self, link: Link) -> None:
+    async def _read_progress(self, link: UpstreamClient) -> None:
         """Another colab_llm tells how far its start has come."""
         with contextlib.suppress(UpstreamError, ValidationError):
             _, health = await link.call(f"{link.root}/health")

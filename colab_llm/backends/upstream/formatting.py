@@ -58,7 +58,7 @@ class Formatting:
             raise RequestError(
                 "The prompt format refuses these messages. End them with the user's.", "messages"
             ) from None
-        text += messages[-1].content if chat.continues else ""
+        text += messages[-1].text if chat.continues else ""
         return replace(request, prompt=text, stop=request.stop + self.chats.stops)
 
 

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from colab_llm.backends.upstream.extended import VLLM, ColabLLM, SGLang
-from colab_llm.backends.upstream.link import Link
+from colab_llm.backends.upstream.link import UpstreamClient
 from colab_llm.backends.upstream.llama import LlamaServer
 from colab_llm.backends.upstream.peer import Ollama, Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
@@ -34,7 +34,7 @@ class _Listing(BaseModel):
     data: list[Listed] | None
 
 
-async def models(link: Link) -> list[Listed]:
+async def models(link: UpstreamClient) -> list[Listed]:
     """Also the sign of life. Raises UpstreamError."""
     try:
         async with asyncio.timeout(PROBE_SECONDS):
@@ -47,7 +47,7 @@ async def models(link: Link) -> list[Listed]:
         raise UpstreamError("refuses to list its models", 400) from None
 
 
-async def identify(link: Link, wanted: str | None) -> Peer:
+async def identify(link: UpstreamClient, wanted: str | None) -> Peer:
     link.is_discreet = False
     listing = await models(link)
     matching = [

@@ -50,7 +50,7 @@ def base_url(given: str) -> str:
     return str(url.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1"))
 
 
-class Link:
+class UpstreamClient:
     def __init__(self, base: str, key: str | None, session: aiohttp.ClientSession) -> None:
         self.base, self.root = base, base.removesuffix("/v1")
         self.is_discreet = False  # its refusals are known to hold no prompt and no key
@@ -151,14 +151,14 @@ class Link:
 
 
 @contextlib.asynccontextmanager
-async def connect(base: str, key: str | None) -> AsyncIterator[Link]:
+async def connect(base: str, key: str | None) -> AsyncIterator[UpstreamClient]:
     """At the end of the block, calls that are still open fail."""
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         cookie_jar=aiohttp.DummyCookieJar(),
         proxy=_proxy_for(httpx.URL(base)),
     ) as session:
-        link = Link(base, key, session)
+        link = UpstreamClient(base, key, session)
         try:
             yield link
         finally:

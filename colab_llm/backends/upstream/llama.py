@@ -192,7 +192,7 @@ class LlamaServer(Peer):
     async def _render(self, chat: Chat) -> str:
         if chat.continues:  # its own way to go on with a message differs from build to build
             opening = replace(chat, messages=chat.messages[:-1], continues=False)
-            return await self._render(opening) + chat.messages[-1].content
+            return await self._render(opening) + chat.messages[-1].text
         url, body = f"{self.link.root}/apply-template", self.body(Request(chat))
         try:
             return (await self.link.ask(url, _Rendered, body)).prompt

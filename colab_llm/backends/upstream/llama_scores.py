@@ -10,14 +10,14 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from colab_llm.backends.upstream.chunks import Entry, spelt
+from colab_llm.backends.upstream.chunks import LogprobEntry, spelt
 from colab_llm.backends.upstream.llama_tokens import LlamaTokens
 from colab_llm.backends.upstream.refusals import Json, UpstreamError
 from colab_llm.generation import ScoredToken
 
 
 class _Step(BaseModel):
-    completion_probabilities: tuple[Entry]
+    completion_probabilities: tuple[LogprobEntry]
 
 
 async def score(
@@ -39,7 +39,7 @@ async def score(
 
 async def _next(
     vocabulary: LlamaTokens, step: Json, token: int, whole: bool, best: int
-) -> tuple[float | None, list[Entry]]:
+) -> tuple[float | None, list[LogprobEntry]]:
     """Part of a character is never reported as generated, so it is looked for among the best."""
     link, forced = vocabulary.link, token if whole else vocabulary.plain
     for width in [max(best, 1)] if whole else [256, 8192, vocabulary.size]:

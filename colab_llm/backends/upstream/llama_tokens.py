@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from colab_llm.backends.upstream.extended import Tokens
-from colab_llm.backends.upstream.link import Link
+from colab_llm.backends.upstream.link import UpstreamClient
 from colab_llm.errors import RequestError
 
 _LOOKS_LIKE_CONTROL = re.compile(rb"[<\[].+[>\]]")
@@ -24,7 +24,7 @@ class _Pieces(BaseModel):
 
 @dataclass
 class LlamaTokens:
-    link: Link
+    link: UpstreamClient
     size: int
     pads_text: bool = False  # SentencePiece puts a space before a text
     plain: int = 0  # a token that is a whole character

@@ -8,7 +8,7 @@ from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.backends.upstream.link import base_url, connect
 from colab_llm.backends.upstream.peer import Ollama, Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
-from colab_llm.backends.upstream.tasks import together
+from colab_llm.concurrency import together
 from colab_llm.errors import SettingsError
 from colab_llm.settings import Settings
 

@@ -98,7 +98,7 @@ def size(prompt: Chat | str | tuple[int, ...]) -> int:
         return len(prompt) * (1 if isinstance(prompt, str) else 4)
     calls = sum(len(call.arguments) for each in prompt.messages for call in each.tool_calls)
     tools = sum(len(json.dumps(_described(tool))) for tool in offered(prompt))
-    return calls + tools + sum(len(each.content) for each in prompt.messages)
+    return calls + tools + sum(len(each.text) for each in prompt.messages)
 
 
 def _message(message: Message) -> dict[str, Any]:
@@ -112,11 +112,12 @@ def _message(message: Message) -> dict[str, Any]:
         "reasoning_content": message.reasoning,
     }
     given = {name: value for name, value in optional.items() if value}
-    return {"role": message.role, "content": message.content, **given}
+    return {"role": message.role, "content": message.text, **given}
 
 
 def _described(tool: Tool) -> dict[str, Any]:
-    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return described | ({"strict": True} if tool.strict else {})
 
 
 def _function(**details: Any) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class PromptFormat:
         messages = [Message("user", prompt)] if isinstance(prompt, str) else prompt
         environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
         return environment.from_string(self.source).render(
-            messages=[{"role": m.role, "content": m.content} for m in alternating(messages, True)],
+            messages=[{"role": m.role, "content": m.text} for m in alternating(messages, True)],
             add_generation_prompt=True,
             bos_token="<s>",
             eos_token="</s>",

@@ -1,0 +1,32 @@
+"""POST /v1/messages and /v1/messages/count_tokens."""
+
+import asyncio
+
+from fastapi import APIRouter, Response
+
+from colab_llm.api.dialects.anthropic.answer import MessageAnswer
+from colab_llm.api.dialects.anthropic.request import MessageInput, MessageRequest
+from colab_llm.api.http.bodies import JsonRoute
+from colab_llm.api.http.streaming import JsonReply, SseReply, named_sse
+from colab_llm.backends.base import Backend
+
+
+def routes(backend: Backend) -> APIRouter:
+    router = APIRouter(tags=["Anthropic"], route_class=JsonRoute)
+
+    @router.post("/v1/messages")
+    async def create_message(body: MessageRequest) -> Response:
+        """Anthropic's message, or with `stream` its events. Errors are in Anthropic's shape."""
+        model = backend.model
+        events = await backend.generate(await asyncio.to_thread(body.request, model.sampling))
+        answer = MessageAnswer(model.name)
+        if body.stream:
+            return SseReply(events, answer.stream, named_sse)
+        return JsonReply(events, answer.whole)
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_message_tokens(body: MessageInput) -> dict[str, int]:
+        """The size of the prompt that these messages and tools make."""
+        return {"input_tokens": len(await backend.tokenize(await asyncio.to_thread(body.chat)))}
+
+    return router

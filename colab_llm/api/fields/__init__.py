@@ -1,0 +1,1 @@
+"""The parts of requests and answers that several dialects share."""

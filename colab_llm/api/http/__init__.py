@@ -1,0 +1,1 @@
+"""What every route stands behind: keys, limits, bodies, streaming and errors."""

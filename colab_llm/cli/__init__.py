@@ -1,0 +1,1 @@
+"""The command line: `python -m colab_llm` and `colab-llm`."""

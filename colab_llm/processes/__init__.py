@@ -1,0 +1,1 @@
+"""Child processes: how they are found or downloaded, started, supervised and ended."""

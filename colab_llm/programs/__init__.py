@@ -1,1 +1,0 @@
-"""Programs by other makers: getting them, and running them as children."""

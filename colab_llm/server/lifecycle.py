@@ -1,0 +1,307 @@
+"""Starts and stops backend, app and tunnel, on a thread and event loop of their own."""
+
+import asyncio
+import atexit
+import contextlib
+import gc
+import logging
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from os import PathLike, fspath
+from typing import Self
+
+from colab_llm.api.app import create_http_server
+from colab_llm.api.service import Service
+from colab_llm.backends.base import Status
+from colab_llm.backends.local.embedder import open_embedder
+from colab_llm.backends.manager import ModelManager
+from colab_llm.errors import ColabLLMError, EngineError, NotReadyError, SettingsError
+from colab_llm.hosting import read_secret
+from colab_llm.server.listener import listen, local_url_of
+from colab_llm.server.logfile import logging_to
+from colab_llm.server.state import State, View
+from colab_llm.settings import Settings
+from colab_llm.team.ledger import Activity, KeyUsage, Ledger
+from colab_llm.team.members import Invite, link_to
+from colab_llm.team.roster import Team
+from colab_llm.team.store import KeyStore, default_folder
+from colab_llm.tunnels.expiry import TimedTunnel
+from colab_llm.tunnels.supervisor import plan_tunnel
+
+log = logging.getLogger(__name__)
+running: dict[int, "Server"] = {}  # by port. The notebook stops these before it loads other code
+
+_STOPPED = "The server has stopped. Start it again first."
+_EXPIRED = "The public URL has expired. The local server goes on."
+
+
+class Server:
+    """The handle that `serve()` returns. It may be used from any thread."""
+
+    def __init__(self, settings: Settings) -> None:
+        """Reads the notebook's secrets, so call it on the thread that runs the cell."""
+        self._settings = settings
+        hub_token, ledger = read_secret("HF_TOKEN"), Ledger()
+        given = settings.api_key.get_secret_value() if settings.api_key else None
+        self._tunnel = _plan_tunnel(settings)
+        self._team = Team(
+            given or "sk-" + secrets.token_urlsafe(24),
+            settings.teammates,
+            KeyStore(default_folder()),
+        )
+        self._service = Service(
+            ModelManager(settings, hub_token, ledger.is_generating),
+            open_embedder(settings, hub_token),
+            self._team,
+            ledger,
+            lambda: self.url,
+        )
+        self._view: View | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._run, name="colab_llm", daemon=True)
+        self._resources = contextlib.ExitStack()
+        self._claim = threading.Lock()  # whoever takes it frees the resources
+        self._settled = threading.Event()
+        self._stopping = threading.Event()
+        self._ended = threading.Event()
+        self._error: ColabLLMError | None = None
+        self._shown: State | None = None
+        self._listener: socket.socket
+        self.state: State
+
+    @property
+    def url(self) -> str:
+        """The public URL while a tunnel is open, else the local one. OpenAI clients add `/v1`."""
+        return self.state.url
+
+    @property
+    def local_url(self) -> str:
+        return self.state.local_url
+
+    @property
+    def settings(self) -> Settings:
+        """Those of the model that is served now."""
+        return self._service.backend.settings
+
+    @property
+    def api_key(self) -> str:
+        """The owner's, which also opens /admin. Share `guest_key` or an invite."""
+        return self._team.owner.key
+
+    @property
+    def guest_key(self) -> str:
+        return self._team.guest.key
+
+    @property
+    def link(self) -> str:
+        """The chat page, with the guest key."""
+        return link_to(self.url, self.guest_key)
+
+    def add_teammate(self, name: str) -> Invite:
+        """A name that has a key keeps it. One that was revoked gets a new key."""
+        return self._team.add(name).invite(self.url)
+
+    def invites(self) -> tuple[Invite, ...]:
+        """Of the teammates with a name."""
+        return self._team.invites(self.url)
+
+    def teammates(self) -> list[KeyUsage]:
+        """Names and usage, after those of the owner and the guest."""
+        return [self._service.ledger.usage(member) for member in self._team.members]
+
+    def revoke(self, name: str) -> None:
+        """Ends that key's open requests too. Revoking `guest` replaces the guest key."""
+        self._team.revoke(name)
+
+    def activity(self) -> Activity:
+        return self._service.ledger.activity(self._service.backend.memory)
+
+    def switch_model(
+        self, repo_id: str | PathLike[str], revision: str | None = None, *, wait: bool = True
+    ) -> None:
+        """Serve another model behind the same URL and keys, once running answers have finished.
+
+        Raises ColabLLMError if the old model stays. Without `wait`, `state.notes` says that.
+        """
+        if self._stopping.is_set() or not self._loop:
+            raise NotReadyError(_STOPPED)
+        self._service.backend.require_idle()
+        if wait and threading.current_thread() is self._thread:
+            raise RuntimeError("The server's own thread cannot wait for it. Pass wait=False.")
+        change = asyncio.run_coroutine_threadsafe(
+            self._switch(fspath(repo_id), revision), self._loop
+        )
+        if not wait:
+            return
+        while not (change.done() or self._ended.wait(0.05)):
+            pass
+        if change.cancelled() or not change.done():
+            self._ended.wait()
+            raise self._error or NotReadyError(_STOPPED)
+        change.result()
+
+    def start(self, view: View | None = None) -> Self:
+        """Return once the state has settled. An error or an interrupt leaves nothing running."""
+        settings, self._view = self._settings, view
+        if earlier := running.get(settings.port):
+            earlier.stop()
+        with self._stopped_on_error():
+            self._resources.enter_context(logging_to(settings.log_file))
+            self._listener = self._resources.enter_context(listen(settings.host, settings.port))
+            self.state = State(local_url_of(self._listener), self.api_key, not settings.api_key)
+            port = self._listener.getsockname()[1]
+            self._resources.callback(running.pop, port, None)
+            running[port] = self
+            atexit.register(self.stop)
+            self._thread.start()
+            self._block_until(self._settled)
+        return self
+
+    def wait(self) -> None:
+        """Block until the server stops. An interrupt stops it, and so may an error, raised here."""
+        with self._stopped_on_error():
+            self._block_until(self._ended)
+
+    def stop(self) -> None:
+        """End open requests, the tunnel and the engine, and free the port."""
+        self._stopping.set()
+        if self._claim.acquire(blocking=False):  # the thread never began, and now will not
+            self._resources.close()
+            self._ended.set()
+        if threading.current_thread() is not self._thread:  # a view's would wait for itself
+            self._ended.wait()
+        atexit.unregister(self.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<colab_llm server at {self.url}: {self.state.status.stage}>"
+
+    @contextlib.contextmanager
+    def _stopped_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.stop()
+            raise
+
+    def _block_until(self, event: threading.Event) -> None:
+        while not event.wait(0.2):  # a signal sent to another thread would not end a plain wait
+            pass
+        if self._error:
+            raise self._error
+
+    def _run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        # Not asyncio.run(), which would wait for a thread that is still importing transformers.
+        loop = self._loop = asyncio.new_event_loop()
+        with self._resources, contextlib.closing(loop):
+            try:
+                loop.run_until_complete(self._serve())
+            except ColabLLMError as error:
+                log.error("%s", error)
+                self._error = error
+            except Exception:
+                log.exception("The server failed")
+                self._error = EngineError(f"The server failed. See {self._settings.log_file}.")
+            self._stopping.set()
+            failure = str(self._error) if self._error else None
+            status = Status("failed" if failure else "stopped")
+            ended = replace(self.state, status=status, model=None, tunnel=None, switching_to=None)
+            self._show(replace(ended, error=failure))
+        self._ended.set()
+        self._settled.set()
+
+    async def _serve(self) -> None:
+        service = self._service
+        http = create_http_server(service)
+        answering = asyncio.create_task(http.serve([self._listener]))
+        models = [asyncio.create_task(m.run()) for m in (service.backend, service.embedder) if m]
+        sharing = [asyncio.create_task(self._follow_revocations())]
+        if self._tunnel:  # one that gives up or expires leaves the rest running
+            sharing.append(asyncio.create_task(self._tunnel.run(self.local_url)))
+        done = set[asyncio.Task[None]]()
+        try:
+            while not (done or self._stopping.is_set()):
+                self._show(self._look())
+                done, _ = await asyncio.wait(
+                    [answering, *models], timeout=0.1, return_when=asyncio.FIRST_COMPLETED
+                )
+        finally:
+            self._stopping.set()
+            for task in (*models, *sharing):
+                task.cancel()
+            http.should_exit = True
+            await asyncio.wait([answering, *models, *sharing])
+            if left := asyncio.all_tasks() - {asyncio.current_task()}:  # a model switch, say
+                for task in left:
+                    task.cancel()
+                await asyncio.wait(left, timeout=1)
+        for task in done:
+            task.result()
+
+    async def _follow_revocations(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            await asyncio.to_thread(self._team.refresh)  # the folder may be on a network disk
+
+    async def _switch(self, repo_id: str, revision: str | None) -> None:
+        failure = await (await self._service.backend.begin(repo_id, revision))
+        self._show(self._look())
+        if failure:
+            raise failure
+
+    def _look(self) -> State:
+        backend, tunnel = self._service.backend, self._tunnel
+        status = backend.status
+        state = replace(
+            self.state,
+            status=status,
+            model=backend.model if status.stage == "ready" else None,
+            tunnel=tunnel.status if tunnel else None,
+            guest_key=self.guest_key,
+            expires_at=tunnel.expires_at if tunnel else None,
+            switching_to=backend.target,
+            sharing_notes=self._team.notes + ((_EXPIRED,) if tunnel and tunnel.expired else ()),
+        )
+        return replace(state, invites=self._team.invites(state.url))
+
+    def _show(self, state: State) -> None:
+        if state != self._shown:
+            if self._shown is None or state.status.stage != self._shown.status.stage:
+                log.info("Stage: %s", state.status.stage)
+                self._spare_the_collector(state.status.stage == "ready")
+            self.state = self._shown = state
+            try:
+                if self._view:
+                    self._view(state)
+            except Exception:  # a closed terminal is no reason to drop the teammates
+                log.exception("The state could not be shown")
+        if state.settled:
+            self._settled.set()
+
+    def _spare_the_collector(self, ready: bool) -> None:
+        """A full collection over transformers' objects would stall every stream for 0.1 s."""
+        gc.unfreeze()
+        if ready:
+            if self._settled.is_set():  # what an earlier model left must not be frozen
+                gc.collect()
+            gc.freeze()
+
+
+def _plan_tunnel(settings: Settings) -> TimedTunnel | None:
+    if tunnel := plan_tunnel(settings):
+        return TimedTunnel(tunnel, settings.expires)
+    if settings.expires:
+        raise SettingsError(
+            "--expires closes a tunnel, and there is none. Add --tunnel cloudflare, or drop it."
+        )
+    return None
