@@ -19,8 +19,9 @@ ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
-def test_every_requirement_admits_colabs_version():
-    lines = (ROOT / "tests/colab-pins.txt").read_text().splitlines()
+@pytest.mark.parametrize("image", sorted(ROOT.glob("tests/colab-pins*.txt")), ids=lambda p: p.stem)
+def test_every_requirement_admits_colabs_version(image):
+    lines = image.read_text().splitlines()
     pins = dict(line.split("==") for line in lines if not line.startswith("#"))
     pins = {canonicalize_name(name): v.replace("*", "0") for name, v in pins.items()}
     pins["torch"] = "2.11.0+cu130"
@@ -34,6 +35,11 @@ def test_every_requirement_admits_colabs_version():
 def test_torch_has_no_cap_and_triton_is_not_required():
     assert "torch>=2.11" in PROJECT["dependencies"]
     assert not [text for text in PROJECT["dependencies"] if "triton" in text]
+
+
+def test_the_test_extra_admits_the_triton_that_any_newer_torch_brings():
+    [triton] = [r for r in PROJECT["optional-dependencies"]["test"] if "triton" in r]
+    assert "99.0" in Requirement(triton).specifier
 
 
 @pytest.mark.once
