@@ -18,7 +18,9 @@ from colab_llm.bench.memory import watching
 from colab_llm.bench.prompts import prompt_of
 
 CHECKS = [
+    *("-m", ""),  # the slow ones too
     "tests/kernels",
+    "tests/simulated_t4",
     "tests/engine/test_graphs.py",
     "tests/test_on_a_gpu.py",
     "tests/model/test_formats_on_a_gpu.py",

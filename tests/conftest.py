@@ -6,11 +6,11 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+from tests.simulated_t4 import engine_environment
 
-# Triton reads this when it is first imported, which transformers may cause.
-if DEVICE.type == "cpu":
-    os.environ["TRITON_INTERPRET"] = "1"
+HAS_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0)  # for tests that use the fixture `gpu` or `t4`
+
 # Workers run side by side, and OpenMP's spinning threads would starve each other.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,6 +30,38 @@ def _apart_from_the_users_own_setup(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture
+def t4():
+    """The simulated T4, in this process."""
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        pytest.skip("a process can have only one Triton driver")
+    from tests.simulated_t4.device import SimulatedT4
+
+    with SimulatedT4().plugged_in() as device:
+        yield device
+
+
+@pytest.fixture
+def gpu(request):
+    """A GPU in this process: the real one if there is one, else the simulated T4."""
+    if not HAS_GPU:
+        request.getfixturevalue("t4")
+    return DEVICE
+
+
+@pytest.fixture
+def t4_engines(monkeypatch):
+    """Call it, with any faults, to give a simulated T4 to each engine that a server starts."""
+    pytest.importorskip("triton")
+
+    def plug_in(*faults):
+        for name, value in engine_environment(*faults).items():
+            monkeypatch.setenv(name, value)
+
+    return plug_in
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,8 @@ def quantize(weight, group, shuffle):
 @torch.no_grad()
 def write_gptq(model, folder, group=32, shuffle=False, suffix="_proj.weight"):
     """The float32 `model` is left holding the very weights that the checkpoint stands for."""
-    saved = {}
+    stored = model.state_dict()
+    saved = {name: buffer for name, buffer in model.named_buffers() if name in stored}
     for name, weight in model.float().named_parameters():  # a tied head is left out
         weight.copy_(weight.half())
         if name.endswith(suffix):

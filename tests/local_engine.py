@@ -18,14 +18,21 @@ GREEDY = Sampling(temperature=0)
 
 
 @torch.inference_mode()
-def start(repo_id, **options):
+def start(repo_id, level="torch", **options):
     """The engine and its Ready message, in float32 on the CPU unless `options` say otherwise."""
     settings = Settings.parse(**{"repo_id": repo_id, "dtype": "float32", "device": "cpu"} | options)
     device = Device.select(settings.device)
     plan = plan_model(settings, device, device.dtype(settings.dtype))
     for each in plan.with_draft:
         hub.download(each.source, each.files, lambda _: None)
-    return Startup(settings, device, "torch", lambda _: None).run(plan)
+    return Startup(settings, device, level, lambda _: None).run(plan)
+
+
+def start_on_gpu(repo_id, level="graphs", **options):
+    """For a test that uses the fixture `gpu` or `t4`."""
+    return start(
+        repo_id, level, **{"device": "cuda", "dtype": "auto", "cache_tokens": 2048} | options
+    )
 
 
 def job(number, prompt, max_tokens=8, sampling=GREEDY, **more):

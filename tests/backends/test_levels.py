@@ -1,9 +1,7 @@
-"""The GPU's way of starting, with the CPU standing in, and the step down after each fault."""
+"""The GPU's way of starting, on the simulated T4, and the step down after each fault."""
 
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
@@ -17,21 +15,11 @@ from tests.faults import engine_process
 from tests.hub.stand_in_hub import Hub
 from tests.model.tiny_models import FAMILIES, prompts, random_model
 
-pytest.importorskip("triton")
 
-
-@pytest.fixture
-def faults(monkeypatch):
-    here = Path(__file__).parent
-    monkeypatch.setenv("PYTHONPATH", f"{here / 'pretend_t4'}{os.pathsep}{here.parents[1]}")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return lambda names: monkeypatch.setenv("FAULTS", names)
-
-
-def test_with_no_fault_the_fastest_level_serves(faults):
-    faults("")
+def test_with_no_fault_the_fastest_level_serves(t4_engines):
+    t4_engines()
     folder = CHECKPOINTS / "awq-gemm-qwen3"
-    with serve(folder, port=0, max_seq_len=64, quiet=True) as server:
+    with serve(folder, port=0, max_seq_len=64, cache_tokens=64, quiet=True) as server:
         [note] = server.state.status.notes
         assert server.state.status.path == "graphs" and note.startswith("The plan for")
         assert_gives_expected(server.url, server.api_key, folder, tolerance=0.05)
@@ -46,9 +34,9 @@ def test_with_no_fault_the_fastest_level_serves(faults):
     ],
 )
 def test_each_path_starts_on_a_gpu_and_says_what_it_lacks(
-    faults, tiny, tmp_path, family, level, note
+    t4_engines, tiny, tmp_path, family, level, note
 ):
-    faults("")
+    t4_engines()
     model = random_model(
         family, vocab_size=320, vocab_size_per_layer_input=320, **FAMILIES[family][1]
     )
@@ -79,8 +67,8 @@ def test_each_path_starts_on_a_gpu_and_says_what_it_lacks(
         ("no compiler", "torch", "Failed to find C compiler"),
     ],
 )
-def test_a_fault_at_load_steps_down_and_says_why(faults, capsys, injected, level, cause):
-    faults(injected)
+def test_a_fault_at_load_steps_down_and_says_why(t4_engines, capsys, injected, level, cause):
+    t4_engines(injected)
     folder = CHECKPOINTS / "gptq-4bit-g32-actorder-asym"
     with serve(folder, port=0) as server:
         assert httpx.get(f"{server.url}/health").json()["path"] == level
@@ -89,8 +77,10 @@ def test_a_fault_at_load_steps_down_and_says_why(faults, capsys, injected, level
     assert f"Kernels:    {level}" in banner and cause in banner
 
 
-def test_a_kernel_that_dies_during_the_download_steps_down_too(faults, tiny, tmp_path, monkeypatch):
-    faults("deadly attention")
+def test_a_kernel_that_dies_during_the_download_steps_down_too(
+    t4_engines, tiny, tmp_path, monkeypatch
+):
+    t4_engines("deadly attention")
     hub, log = Hub(tiny), tmp_path / "log"
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -108,8 +98,8 @@ def test_a_kernel_that_dies_during_the_download_steps_down_too(faults, tiny, tmp
     hub.go_away()
 
 
-def test_a_forced_level_that_fails_is_an_error(faults, tiny):
-    faults("wrong matmul")
+def test_a_forced_level_that_fails_is_an_error(t4_engines, tiny):
+    t4_engines("wrong matmul")
     with pytest.raises(EngineError, match=r"--kernels eager.*matmul gave a wrong result"):
         serve(tiny, port=0, kernels="eager", quiet=True)
 

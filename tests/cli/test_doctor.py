@@ -5,9 +5,7 @@ import torch
 
 from colab_llm.cli import doctor
 from colab_llm.kernels import checks
-from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
-from tests.conftest import DEVICE
 
 SECRET = "hf_SECRET"
 
@@ -32,12 +30,8 @@ def test_the_report_has_versions_programs_and_checks_but_no_secret(tmp_path, cap
 
 
 @pytest.mark.once
-def test_on_a_t4_each_kernel_is_checked(monkeypatch, capsys):
-    pytest.importorskip("tests.kernels.ptx_on_cpu")
-    monkeypatch.setattr(Device, "select", lambda _: Device(DEVICE, "Tesla T4", (7, 5), True))
-    heads = []  # the interpreter would take long over these
-    monkeypatch.setattr(checks, "check_attention", lambda shape, *_: heads.append(shape))
-    assert doctor.run(Settings.parse()) == 0 and heads
+def test_on_a_gpu_each_kernel_is_checked(gpu, capsys):
+    assert doctor.run(Settings.parse()) == 0
     passed = re.findall(r"^  (.+?)  +passed$", capsys.readouterr().out, re.MULTILINE)
     assert passed[1:] == ["dequantize: matmul", "eager: matmul", "eager: norm", "eager: attention"]
 

@@ -1,109 +1,118 @@
-"""Whole steps on the Triton kernels: on a GPU if there is one, else in the interpreter."""
+"""The real start-up and engine on a GPU, with the compiled kernels, graphs and overlapped steps."""
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from colab_llm.engine import graphs
-from colab_llm.engine.engine import Engine
-from colab_llm.engine.model_runner import Runner
-from colab_llm.engine.sampling.sampler import Sampler
-from colab_llm.engine.scheduler import Scheduler
-from colab_llm.kernels.backend import kernels_at
-from colab_llm.model.checkpoint import Checkpoint
-from colab_llm.model.config import read_config
-from colab_llm.model.layers.fused import FusedLayer
-from colab_llm.model.loader import load_decoder
-from colab_llm.model.quantization import reader_for
-from colab_llm.settings import Settings
-from tests.conftest import CHECKPOINTS, DEVICE
-from tests.engine.rerunner import Rerunner
-from tests.local_engine import expected, job, run
-from tests.model.tiny_models import FAMILIES, random_model
+from colab_llm.generation import Sampling
+from tests.conftest import CHECKPOINTS
+from tests.gptq_writer import write_gptq
+from tests.local_engine import expected, job, run, start_on_gpu, tokens
+from tests.model.tiny_models import FAMILIES, prompts, random_model
 
-triton = pytest.importorskip("triton")
-import tests.kernels.ptx_on_cpu  # noqa: E402, F401
+pytestmark = pytest.mark.once
+TOLERANCE = 0.05  # of a log probability, between float16 and float32
+slow = pytest.mark.slow
+
+ONE_OF_EACH_FORMAT = [
+    *("awq-gemm-qwen3", "gptq-4bit-g32-actorder-asym", "ct-w4a16", "bnb-nf4"),
+    *("fp8-block", "exl2", "exl3-mcg"),
+]
 
 
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.names.add(operation.overloadpacket.__name__)
-        return operation(*args, **kwargs or {})
-
-
-@pytest.fixture(autouse=True)
-def no_overflow_trial(monkeypatch):
-    """In the interpreter it would take longer than all the rest."""
-    monkeypatch.setattr(FusedLayer, "widen_where_needed", lambda *_: None)
+@slow
+@pytest.mark.parametrize("name", ONE_OF_EACH_FORMAT)
+def test_each_format_gives_the_tools_own_logprobs_from_graphs(gpu, name):
+    (engine, ready), want = start_on_gpu(CHECKPOINTS / name), expected(CHECKPOINTS / name)
+    [outputs] = run(engine, job(0, want["prompt_ids"], logprobs=0))
+    assert ready.level == "graphs" and tokens(outputs) == want["greedy_ids"]
+    logprobs = [top5[0][1] for top5 in want["top5"]]
+    assert [output.score.logprob for output in outputs] == pytest.approx(logprobs, abs=TOLERANCE)
 
 
-def tuned_decoder(folder, device):
-    return load_decoder(
-        read_config(folder, Settings()),
-        Checkpoint([folder / "model.safetensors"], device),
-        reader_for(folder),
-        kernels_at("graphs", torch.float16),
-    )
+def gptq_model(family, folder):
+    model = random_model(family, **FAMILIES[family][1])
+    write_gptq(model, folder)
+    return model
 
 
-@pytest.mark.once
-@pytest.mark.parametrize(
-    "name", ["awq-gemm-qwen3", "gptq-qwen2"] if DEVICE.type == "cuda" else ["awq-gemm-qwen3"]
-)
-@torch.inference_mode()
-def test_the_triton_kernels_under_graphs_give_the_tools_own_logprobs(name, monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(graphs, "Recorder", Rerunner)
-    runner, want = (
-        Runner(tuned_decoder(CHECKPOINTS / name, DEVICE), 4),
-        expected(CHECKPOINTS / name),
-    )
-    runner.record_graphs(context=48)
-    engine = Engine(runner, Sampler(320, DEVICE), Scheduler(4, chunk=48))
-    [outputs] = run(engine, job(0, want["prompt_ids"], 2, logprobs=0))
-    got = [value for output in outputs for value in (output.token, output.score.logprob)]
-    assert got == pytest.approx([*want["top5"][0][0], *want["top5"][1][0]], abs=0.05)
-
-
-def launches_of_a_captured_step(decoder, monkeypatch):
-    """It must read nothing back and send nothing up."""
-    launches = []
-    monkeypatch.setattr(
-        triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: launches.append(1)
-    )
-    seen = Operations()
-
-    class Recorder:
-        def record(self, step):
-            with seen:
-                step()
-
-    monkeypatch.setattr(graphs, "Recorder", Recorder)
-    graphs.Graphs(decoder, decoder.new_cache(2), context=64)
-    assert "embedding" in seen.names
-    assert not seen.names & {"_local_scalar_dense", "item", "nonzero", "equal", "lift_fresh"}
-    return len(launches) / len(graphs.SIZES)
-
-
-@pytest.mark.parametrize("name", ["awq-gemm-qwen3", "gptq-qwen2"])
 @torch.no_grad()
-def test_a_fused_layer_is_captured_as_nine_launches(name, monkeypatch):
-    decoder = tuned_decoder(CHECKPOINTS / name, DEVICE)
-    assert launches_of_a_captured_step(decoder, monkeypatch) == decoder.depth * 9 + 1
+def assert_greedy(model, prompt, outputs):
+    """Each token is transformers' best in float32, or as good as that to within rounding."""
+    answer = tokens(outputs)
+    logits = model(torch.tensor([[*prompt, *answer[:-1]]]), use_cache=False).logits[0]
+    logits = logits[len(prompt) - 1 :]
+    assert (logits.amax(1) - logits[range(len(answer)), answer]).max() < TOLERANCE
+
+
+def assert_serves_a_mixed_load(engine, model):
+    """Prefill beside decode, a cached prefix, overlapped steps, and each kind of sampling."""
+    texts = prompts(140, 5, 70, 1)
+    answers = run(engine, *(job(i, text, 8) for i, text in enumerate(texts)))
+    texts.append(texts[0][:40])
+    answers += run(engine, job(4, texts[4], 8))
+    short, penalties = texts[1], {"repetition_penalty": 1.1, "frequency_penalty": 0.1}
+    *drawn, greedy = run(
+        engine,
+        job(5, short, 4, Sampling(seed=1, top_k=20, top_p=0.95)),
+        job(6, short, 4, Sampling(seed=1, top_p=0.99, logit_bias={3: 1.0}, **penalties)),
+        job(7, short, 3, Sampling(seed=1, typical=0.5, min_p=0.01), logprobs=3, score_prompt=True),
+        job(8, short, 2, dola_layers="high"),
+        job(9, short, 4),
+    )
+    assert [len(tokens(outputs)) for outputs in (*answers, *drawn)] == [8] * 5 + [4, 4, 3, 2]
+    for text, outputs in zip([*texts, short], [*answers, greedy], strict=True):
+        assert_greedy(model, text, outputs)
 
 
 @pytest.mark.parametrize(
-    "family", ["phi3", "gemma2", "gemma3_text", "gemma4_text", "glm4", "gpt_neox", "starcoder2"]
+    ("family", "level"),
+    [
+        ("qwen3", "graphs"),
+        pytest.param("gemma3_text", "graphs", marks=slow),
+        pytest.param("gemma4_text", "graphs", marks=slow),
+        pytest.param("qwen3_moe", "eager", marks=slow),
+        pytest.param("qwen3_5_text", "eager", marks=slow),
+        pytest.param("gpt_oss", "eager", marks=slow),
+    ],
 )
-@torch.no_grad()
-def test_the_other_dense_families_can_be_captured(family, tmp_path, monkeypatch):
+def test_a_model_of_each_path_serves_a_mixed_load_and_compiles_nothing_more(
+    gpu, builds, tmp_path, family, level
+):
+    model = gptq_model(family, tmp_path)
+    engine, ready = start_on_gpu(tmp_path)
+    assert ready.level == level, ready.notes
+    at_start = set(builds)
+    assert_serves_a_mixed_load(engine, model)
+    assert builds == at_start
+
+
+@slow
+def test_beams_and_a_draft_model_run_on_a_gpu(gpu, tmp_path):
+    model, [text] = gptq_model("qwen3", tmp_path), prompts(9)
+    engine, _ = start_on_gpu(tmp_path, draft_model=str(tmp_path))
+    assert_greedy(model, text, *run(engine, job(0, text, 12)))
+    assert len(tokens(*run(engine, job(1, text, 4, beams=3)))) == 4
+
+
+def test_decoding_replays_nine_launches_a_layer_and_never_makes_the_host_wait(t4, tmp_path):
+    model = gptq_model("qwen3", tmp_path)
+    engine, _ = start_on_gpu(tmp_path)
+    graphs = [graph for pool in t4.memory.pools for graph in pool.graphs]
+    assert {graph.launches for graph in graphs} == {model.config.num_hidden_layers * 9 + 1}
+    t4.stream.waits.clear()
+    t4.launches.clear()
+    answers = run(engine, job(0, [5, 6], 6), job(1, [7], 6, Sampling(seed=1, top_k=20)))
+    assert [len(tokens(outputs)) for outputs in answers] == [6, 6]
+    assert not t4.stream.waits and not t4.launches
+
+
+@slow
+@pytest.mark.parametrize("family", ["phi3", "gemma2", "glm4", "gpt_neox", "starcoder2"])
+def test_the_other_dense_families_run_from_graphs(gpu, family, tmp_path):
     longrope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
     changes = {"rope_scaling": longrope} if family == "phi3" else FAMILIES[family][1]
-    random_model(family, **changes).save_pretrained(tmp_path)
-    decoder = tuned_decoder(tmp_path, DEVICE)
-    assert decoder.waits is None
-    assert launches_of_a_captured_step(decoder, monkeypatch) >= 2 * decoder.depth
+    model, [text] = random_model(family, **changes), prompts(9)
+    model.save_pretrained(tmp_path)
+    engine, ready = start_on_gpu(tmp_path)
+    assert ready.level == "graphs", ready.notes
+    assert_greedy(model, text, *run(engine, job(0, text, 3)))

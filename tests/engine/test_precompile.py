@@ -23,7 +23,7 @@ def tried(monkeypatch):
     monkeypatch.setattr(self_tests, "check_variant", lambda variant, *_: asked.append(variant))
     monkeypatch.setattr(checks, "check_attention", lambda shape, *_: asked.append(shape))
     monkeypatch.setattr(checks, "check_norm", lambda *_: None)
-    monkeypatch.setattr(FusedLayer, "widen_where_needed", lambda *_: None)  # slow to interpret
+    monkeypatch.setattr(FusedLayer, "widen_where_needed", lambda *_: None)  # it would compile
 
     @torch.inference_mode()
     def start(folder, **options):

@@ -7,14 +7,11 @@ its 320 GB/s of memory while that is at most 0.25.
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
-
-os.environ["TRITON_INTERPRET"] = "0"
 
 import torch
 import triton
@@ -154,6 +151,7 @@ def main(capability, every_decoder):
             print(json.dumps(line | {"first_for_tokens": tokens}), flush=True)
 
     triton.JITFunction.run = compile_only
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=40)
     torch.mm = lambda *_, out: out
     checked, few = (*MATMUL_TOKENS, FUSED_TOKENS + 1), (1, FUSED_TOKENS + 1)
     if every_decoder:

@@ -1,4 +1,4 @@
-"""The attention kernels and their twins against the textbook: on a GPU if there is one."""
+"""The attention kernels and their twins against the textbook."""
 
 import pytest
 import torch
@@ -13,9 +13,8 @@ from colab_llm.kernels.reference.attention import Rotary
 from tests.conftest import DEVICE
 
 pytest.importorskip("triton")
-import tests.kernels.ptx_on_cpu  # noqa: F401
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("gpu")]
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Every format's Triton kernels and torch twin against its formula: on a GPU if there is one."""
+"""Every format's Triton kernels and torch twin against its formula."""
 
 import inspect
 from dataclasses import replace
@@ -18,9 +18,8 @@ from colab_llm.kernels.triton.tiles import Form
 from tests.conftest import DEVICE
 
 triton = pytest.importorskip("triton")
-import tests.kernels.ptx_on_cpu  # noqa: E402, F401
 
-pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:overflow encountered in exp")]
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("gpu")]
 LEVELS = ["eager", "dequantize", "torch"]
 
 
@@ -123,7 +122,7 @@ def test_each_kind_of_code(level, form):
 
 @pytest.mark.parametrize("bits", [1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8])
 def test_each_width_of_trellis(bits):
-    """The bare matmul of one tile, as whole blocks of 128 are slow to interpret."""
+    """The bare matmul of one tile, which must be exact."""
     from colab_llm.kernels.triton import dequantize as dequantize_triton
     from colab_llm.kernels.triton import matmul as matmul_triton
     from colab_llm.kernels.triton.tiles import pack_tiles
@@ -205,6 +204,20 @@ def test_more_tokens(tokens, multiprocessors, monkeypatch):
         "colab_llm.kernels.triton.matmul.multiprocessors", lambda _: multiprocessors
     )
     assert_layer([weight_of("asymmetric", 32, 1088, 4, 64)], "eager", tokens, extras=tokens < 99)
+
+
+@pytest.mark.parametrize(
+    ("kind", "n", "k", "gated"),
+    [
+        ("asymmetric", 2560, 4096, True),  # any more outputs are launched alike
+        pytest.param("symmetric", 2560, 14336, False, marks=pytest.mark.slow),
+        pytest.param("symmetric", 650, 2200, False, marks=pytest.mark.slow),  # eight warps
+    ],
+)
+def test_matrices_of_a_7bs_width_in_each_of_their_launches(kind, n, k, gated):
+    weight = weight_of(kind, n, k, 4, 128)
+    for tokens in (1, 11, 35):
+        assert_layer([weight], "eager", tokens, gated)
 
 
 def test_a_head_is_packed_and_dequantized_a_slice_at_a_time(monkeypatch):

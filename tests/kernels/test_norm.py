@@ -5,6 +5,7 @@ from colab_llm.kernels.backend import kernels_at
 from tests.conftest import DEVICE
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("gpu")
 
 
 @pytest.mark.parametrize("level", ["eager", "torch"])

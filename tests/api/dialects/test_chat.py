@@ -223,7 +223,10 @@ def test_older_functions_get_a_function_call(ask, backend):
     call, chat = choice.message.function_call, backend.request.prompt
     assert (call.name, call.arguments) == ("weather", '{"city": "Oslo"}')
     assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
-    assert (chat.tool_choice, chat.parallel_calls) == (Tool("weather", "", SCHEMA, strict=True), False)
+    assert (chat.tool_choice, chat.parallel_calls) == (
+        Tool("weather", "", SCHEMA, strict=True),
+        False,
+    )
 
 
 @pytest.mark.parametrize(
