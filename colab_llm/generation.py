@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning
 FinishReason = Literal["stop", "length", "tool_calls"]
 DolaLayers = Literal["low", "high"] | tuple[int, ...]
 
@@ -84,6 +85,7 @@ class Chat:
     parallel_calls: bool = True
     continues: bool = False  # the last message is the assistant's, and the answer carries it on
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    effort: str | None = None  # one of EFFORTS, for a model whose thinking has levels
 
 
 @dataclass(frozen=True, slots=True)

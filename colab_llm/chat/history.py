@@ -1,14 +1,16 @@
 """Repairs to a conversation, for templates that will not take it as clients send it."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from colab_llm.chat.thinking import Tags, ThinkingSplitter
+from colab_llm.chat.thinking import ThinkingSplitter, ThinkingTags
 from colab_llm.generation import Message, Tool, ToolCall
 
+NO_PARAMETERS: Mapping[str, Any] = {"type": "object", "properties": {}}
 _TOOL_GUIDE = """You can call these tools:
 
 {tools}
@@ -20,7 +22,7 @@ To call one, write its name and its arguments as JSON between these tags, and wa
 If no tool is needed, answer as usual."""
 
 
-def thinking_apart(messages: Sequence[Message], tags: Tags) -> list[Message]:
+def thinking_apart(messages: Sequence[Message], tags: ThinkingTags) -> list[Message]:
     """Templates find earlier thinking by its tags, which they miss once those are made text."""
 
     def split(message: Message) -> Message:
@@ -45,26 +47,48 @@ def alternating(messages: Sequence[Message], system_role: bool) -> list[Message]
         run = list(group)
         content = "\n\n".join(m.text for m in run if m.text)
         calls = tuple(call for m in run for call in m.tool_calls)
-        joined += (
-            run if speaker == "tool" else [Message(speaker, content, calls, run[-1].reasoning)]
-        )
+        if speaker == "tool":
+            joined += run
+        else:
+            joined.append(Message(speaker, content, calls, run[-1].reasoning))
     return joined
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Parallel calls as turns of one call each, with its result after it."""
     turns: list[list[Message]] = []
-    waiting: dict[str | None, list[Message]] = {}
+    waiting: dict[str | None, deque[list[Message]]] = defaultdict(deque)  # by the call's id
     for message in messages:
         if message.tool_calls:
-            for call in message.tool_calls:
-                waiting[call.id] = [replace(message, tool_calls=(call,))]
-                turns.append(waiting[call.id])
-        elif message.role == "tool" and message.answers in waiting:
-            waiting.pop(message.answers).append(message)
+            for index, call in enumerate(message.tool_calls):
+                speaker = Message("assistant", "") if index else message
+                turns.append([replace(speaker, tool_calls=(call,))])
+                waiting[call.id].append(turns[-1])
+        elif message.role == "tool" and waiting[message.answers]:
+            waiting[message.answers].popleft().append(message)
         else:
             turns.append([message])
     return [message for turn in turns for message in turn]
+
+
+def results_answered(messages: Sequence[Message]) -> list[Message]:
+    """With an empty answer wherever the user speaks right after a tool's result."""
+    answered: list[Message] = []
+    for message in messages:
+        if message.role == "user" and answered and answered[-1].role == "tool":
+            answered.append(Message("assistant", ""))
+        answered.append(message)
+    return answered
+
+
+def text_as_thinking(messages: Sequence[Message]) -> list[Message]:
+    """For gpt-oss, whose template takes thinking or text before a call, but not both."""
+    return [
+        replace(m, content="", reasoning=f"{m.reasoning}\n\n{m.text}")
+        if m.tool_calls and m.reasoning and m.text
+        else m
+        for m in messages
+    ]
 
 
 def tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
@@ -90,7 +114,8 @@ def tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
 
 
 def definition(tool: Tool) -> dict[str, Any]:
-    return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    parameters = tool.parameters or NO_PARAMETERS
+    return {"name": tool.name, "description": tool.description, "parameters": parameters}
 
 
 def arguments_of(call: ToolCall) -> Mapping[str, Any]:

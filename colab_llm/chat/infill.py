@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from colab_llm.chat.controls import Controls
-from colab_llm.chat.vocabulary import BREAK, Vocabulary
+from colab_llm.chat.vocabulary import BREAK, ControlTokens, Vocabulary
 
 # Before the prefix, the suffix and the gap; then whatever else ends an answer.
 _MARKERS = (
@@ -19,7 +18,7 @@ _MARKERS = (
 @dataclass(frozen=True)
 class Infill:
     vocabulary: Vocabulary
-    controls: Controls
+    controls: ControlTokens
     markers: tuple[int, ...]  # the first three frame the prompt, and any of them ends an answer
 
     @classmethod
@@ -32,7 +31,7 @@ class Infill:
                 special = [
                     w for w, token in vocabulary.added.items() if token in vocabulary.special
                 ]
-                return cls(vocabulary, Controls([*special, *found]), tuple(found.values()))
+                return cls(vocabulary, ControlTokens([*special, *found]), tuple(found.values()))
         return None
 
     def as_text(self, prefix: str, suffix: str) -> tuple[str, str]:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from colab_llm.chat import formats
-from colab_llm.chat.calls.styles import Style
+from colab_llm.chat.calls.styles import CallStyle
 from colab_llm.chat.grammar import grammar_for, is_forced
 from colab_llm.chat.infill import Infill
 from colab_llm.chat.template import ChatTemplate
-from colab_llm.chat.thinking import THINK, Tags
+from colab_llm.chat.thinking import THINK, Channels, ThinkingTags
 from colab_llm.chat.vocabulary import Vocabulary
 from colab_llm.errors import ContextLengthError, RequestError
 from colab_llm.generation import Chat, Message, Request
@@ -21,8 +21,10 @@ class Prompt:
     grammar: str | None = None  # for llguidance, and known to compile: the output is held to it
     end_tokens: frozenset[int] = frozenset()  # beside the model's own
     stops: tuple[str, ...] = ()  # the prompt format's
-    tags: Tags | None = None  # of thinking, if the answer may start with some
-    style: Style | None = None  # of tool calls, if the answer may hold some
+    tags: ThinkingTags | None = None  # if the answer may start with thinking
+    channels: Channels | None = None  # if the answer comes in those, in place of `tags`
+    # Of the tool calls that the answer may hold. The prompt asks for the first.
+    styles: tuple[CallStyle, ...] = ()
     starts_text: bool = False  # the answer is a text of its own, and does not carry one on
     text: str | None = None  # what the tokens spell, where that is the request's own text
 
@@ -94,17 +96,20 @@ class Prompts:
             raise self._too_long(f"{characters} characters", param)
         rendered = template.render(chat, self._thinking)
         tokens = self._whole(rendered.text, param) if limit else vocabulary.encode(rendered.text)
-        style = rendered.style if chat.tools and chat.tool_choice != "none" else None
-        ends = {vocabulary.added.get(end, -1) for end in style.ends} - {-1} if style else set()
-        tags, ending = template.tags or THINK, rendered.text[-64:].rstrip()
+        styles: tuple[CallStyle, ...] = ()
+        if chat.tools and chat.tool_choice != "none":
+            styles = tuple(dict.fromkeys((rendered.style, *template.trained_styles)))
+        call_ends = [end for style in styles for end in style.ends if end in vocabulary.added]
+        may_think = not rendered.in_answer
         return Prompt(
             vocabulary.opened(tokens, add=template.chosen is not None),
-            opens_thinking=not rendered.begun and ending.endswith(tags.open + tags.label),
-            end_tokens=template.end_tokens | ends,
+            opens_thinking=rendered.in_thinking,
+            end_tokens=template.end_tokens | {vocabulary.added[end] for end in call_ends},
             stops=template.stops,
-            tags=None if rendered.begun else tags,
-            style=style,
-            starts_text=not rendered.begun,
+            tags=(template.tags or THINK) if may_think and not template.channels else None,
+            channels=template.channels if may_think else None,
+            styles=styles,
+            starts_text=not rendered.in_answer,
         )
 
     def _text(self, request: Request, text: str) -> Prompt:
@@ -128,8 +133,10 @@ class Prompts:
             tokens, _ = self.vocabulary.encode_enough(template.as_text(text), room, end=True)
             text = self.vocabulary.decode(tokens[-room:]) if len(tokens) > room else text
         prompt = wrap(text)
+        # Raw text has no place for thinking, so a model with channels starts in that of answers.
+        header = self.vocabulary.encode(prompt.channels.answer_header) if prompt.channels else []
         return Prompt(
-            prompt.tokens,
+            (*prompt.tokens, *header),
             end_tokens=prompt.end_tokens,
             stops=prompt.stops,
             starts_text=not request.echo,
@@ -157,7 +164,9 @@ class Prompts:
         if not (request.constraint or is_forced(request)):
             return prompt
         tags = prompt.tags if prompt.opens_thinking or self._may_think(prompt) else None
-        grammar = grammar_for(request, self.vocabulary, prompt.style, tags, prompt.opens_thinking)
+        style = prompt.styles[0] if prompt.styles else None
+        thinking = prompt.channels or tags
+        grammar = grammar_for(request, self.vocabulary, style, thinking, prompt.opens_thinking)
         return replace(prompt, grammar=grammar, stops=(), tags=tags, starts_text=False)
 
     def _may_think(self, prompt: Prompt) -> bool:

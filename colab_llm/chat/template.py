@@ -11,24 +11,24 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from colab_llm.chat import history
-from colab_llm.chat.calls.styles import LLAMA, PLAIN, Style, style_in
-from colab_llm.chat.controls import Controls
+from colab_llm.chat.calls import styles
+from colab_llm.chat.calls.styles import CallStyle
 from colab_llm.chat.formats import NAMES, PromptFormat, for_repo
-from colab_llm.chat.thinking import ALL_TAGS, THINK
-from colab_llm.chat.vocabulary import Vocabulary
+from colab_llm.chat.thinking import ALL_TAGS, THINK, channels_in
+from colab_llm.chat.vocabulary import ControlTokens, Vocabulary
 from colab_llm.errors import RequestError, SettingsError
-from colab_llm.generation import Chat, Message, Tool, ToolCall
+from colab_llm.generation import EFFORTS, Chat, Message, Tool, ToolCall
 
 _HERE = "\ufdd1"  # a noncharacter, to find a message in a template's output
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 _SERVERS_OWN = re.compile(r"messages|conversations|\w+_tokens?")
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedChat:
     text: str
-    style: Style  # that the model has been shown for its calls
-    begun: bool  # the text ends inside the answer
+    style: CallStyle  # that the model has been shown for its calls
+    in_answer: bool  # the text ends inside the answer, which the client has begun
+    in_thinking: bool  # it ends inside the thinking
 
 
 class ChatTemplate:
@@ -43,48 +43,60 @@ class ChatTemplate:
         self._tool_source = sources.get("tool_use", self._source)
         source = self._source + self._tool_source
 
-        self._controls = Controls(
+        self._controls = ControlTokens(
             word
             for word, token in vocabulary.added.items()
             if token in vocabulary.special or word in source or word.startswith(("<|", "<\uff5c"))
         )
         known = (t for place in (source, vocabulary.added) for t in ALL_TAGS if t.close in place)
         self.tags = next(known, None)
-        self._in_parts = False
+        self.channels = channels_in(source)
+        self._in_parts = self._arguments_as_text = False
         if self._after([Message("user", _HERE)]) is None:  # some multimodal ones read only lists
             self._in_parts = True
             self._in_parts = self._after([Message("user", _HERE)]) is not None
-        self._style = self._native_style()
+        self._has_switch = "enable_thinking" in source
+        self._efforts = self._probe_efforts(source)
+
+        if not (loop := self._probe_tool_loop()):  # DeepSeek's take the arguments as a string
+            self._arguments_as_text = True
+            loop = self._probe_tool_loop()
+        written = styles.style_in(loop, "probe")
+        self.trained_styles = styles.trained_styles(written, vocabulary.added)
+        self._style = written if "probed tool" in loop and "probed result" in loop else None
+        # Gemma 4's template moves the text before a call to after its result, and ends the turn.
+        self._misplaces_text = False
+        if written is styles.GEMMA:
+            self._misplaces_text = _HERE not in self._probe_tool_loop(_HERE).split("call:probe")[0]
+
         stops = chosen.stops if chosen else ()
         self.stops = tuple(stop for stop in stops if stop not in vocabulary.added)
-        ends = {*stops, self._end_of_turn(vocabulary.added)}
+        ends = self.channels.answer_ends if self.channels else [self._end_of_turn(vocabulary.added)]
         self.end_tokens = frozenset(
-            vocabulary.added[end] for end in ends if end in vocabulary.added
+            vocabulary.added[end] for end in (*stops, *ends) if end in vocabulary.added
         )
 
-    def render(self, chat: Chat, thinking: bool) -> Rendered:
+    def render(self, chat: Chat, thinking: bool) -> RenderedChat:
         """`thinking` holds where the chat does not say. Raises RequestError."""
         options = self._options(chat, thinking)
         tools = () if chat.tool_choice == "none" else chat.tools
-        messages, begun = list(chat.messages), ""
+        tags, messages, prefill = self.tags or THINK, list(chat.messages), ""
         if chat.continues and messages[-1].role == "assistant" and not messages[-1].tool_calls:
-            begun = messages.pop().text
-        messages = history.thinking_apart(messages, self.tags or THINK)
-        messages += [Message("assistant", _HERE)] if begun else []
-        for repaired, native in self._repairs(messages, tools):
-            with contextlib.suppress(Exception):  # a template's own, which may quote the messages
-                shown = tools if native else ()
-                if self._loses_system(repaired, shown, options, cue=not begun):
-                    continue
-                text = self._apply(repaired, shown, options, cue=not begun)
-                if begun:
-                    text = text[: text.rindex(_HERE)] + self.as_text(begun)
-                return Rendered(text, native or PLAIN, bool(begun))
-        raise RequestError(
-            "The model's chat template refuses these messages. End them with one from the user, "
-            "or send the model's prompt format to /v1/completions.",
-            "messages",
-        )
+            prefill = messages.pop().text
+        messages = history.thinking_apart(messages, tags)
+        # A template would take a prefill's thinking out, or put an empty block before it.
+        prefills_thinking = prefill.lstrip().startswith((tags.open, tags.close))
+        cue = prefills_thinking or not prefill
+        if not cue:
+            messages.append(Message("assistant", _HERE))
+        text, style = self._first_that_renders(messages, tools, options, cue)
+        if prefills_thinking:
+            is_closed = tags.close in prefill
+            return RenderedChat(self._with_thinking(text, prefill), style, is_closed, not is_closed)
+        if prefill:
+            text = text[: text.rindex(_HERE)] + self.as_text(prefill)
+            return RenderedChat(text, style, in_answer=True, in_thinking=False)
+        return RenderedChat(text, style, False, text.rstrip().endswith(tags.open + tags.label))
 
     def require_works(self, name: str) -> None:
         try:
@@ -121,23 +133,99 @@ class ChatTemplate:
             )
         asked = [chat.thinking, given.get("enable_thinking"), given.get("thinking"), thinking]
         thinking = next(each for each in asked if isinstance(each, bool))
-        return {**self._controls.as_text(given), "enable_thinking": thinking, "thinking": thinking}
+        options = {
+            **self._controls.as_text(given),
+            "enable_thinking": thinking,
+            "thinking": thinking,
+        }
+        effort = chat.effort if thinking else None
+        if not (thinking or self._has_switch):
+            effort = "none"  # or as little as the model can
+        elif thinking and not effort and not self._has_switch and "none" in self._efforts:
+            effort = "medium"  # the level is the only switch, and it may be off by default
+        if effort and self._efforts:
+            options.setdefault("reasoning_effort", self._nearest_effort(effort))
+        return options
+
+    def _nearest_effort(self, wanted: str) -> str:
+        """Of those that the template takes: the higher of two, and `none` only if that is asked."""
+        levels = [level for level in self._efforts if level != "none" or wanted == "none"]
+        rank = EFFORTS.index(wanted)
+        return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - rank))
+
+    def _with_thinking(self, cued: str, prefill: str) -> str:
+        """`prefill` in place of the thinking that the template began, with its tags as tokens."""
+        tags = self.tags or THINK
+        thought, closing, answer = prefill.lstrip().partition(tags.close)
+        opening = tags.open if thought.startswith(tags.open) else ""
+        if opening:
+            begun = f"{re.escape(tags.open + tags.label)}\\s*"
+            cued = re.sub(f"({begun})?({re.escape(tags.close)}\\s*)?\\Z", "", cued, count=1)
+        else:
+            cued = re.sub(f"{re.escape(tags.close)}\\s*\\Z", "", cued)
+        thought = self.as_text(thought.removeprefix(opening))
+        return cued + opening + thought + closing + self.as_text(answer)
+
+    def _first_that_renders(
+        self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
+    ) -> tuple[str, CallStyle]:
+        for repaired, native in self._repairs(messages, tools):
+            with contextlib.suppress(Exception):  # a template's own, which may quote the messages
+                shown = tools if native else ()
+                if self._loses_system(repaired, shown, options, cue):
+                    continue
+                if native and self._misplaces_text:
+                    text = self._apply_with_text_first(repaired, shown, options, cue)
+                else:
+                    text = self._apply(repaired, shown, options, cue)
+                if cue or _HERE in text:
+                    return text, native or styles.PLAIN
+        raise RequestError(
+            "The model's chat template refuses these messages. End them with one from the user, "
+            "or send the model's prompt format to /v1/completions.",
+            "messages",
+        )
 
     def _repairs(
         self, messages: list[Message], tools: Sequence[Tool]
-    ) -> Iterator[tuple[list[Message], Style | None]]:
+    ) -> Iterator[tuple[list[Message], CallStyle | None]]:
         """Ever plainer forms of a conversation, each with its style if tools are left native."""
         has_tools = bool(tools) or any(m.tool_calls or m.role == "tool" for m in messages)
         if self._style or not has_tools:
-            arranged = history.one_call_a_turn(messages) if self._style is LLAMA else messages
-            if not (self.chosen and self.chosen.name in NAMES):  # ours expect strict turns
+            arranged = messages
+            if self._style is styles.HARMONY:
+                arranged = history.text_as_thinking(arranged)
+            if self._style in (styles.HARMONY, styles.LLAMA):
+                arranged = history.one_call_a_turn(arranged)
+            strict = self.chosen and self.chosen.name in NAMES  # our formats expect strict turns
+            if self._misplaces_text and has_tools:  # or a model's turn is left open, or unopened
+                arranged = history.results_answered(arranged)
+            elif not strict:
                 yield arranged, self._style
-            yield history.alternating(arranged, True), self._style
-            yield history.alternating(arranged, False), self._style
+            answered = history.results_answered(arranged)
+            for turns in [arranged] if answered == arranged else [arranged, answered]:
+                yield history.alternating(turns, system_role=True), self._style
+                yield history.alternating(turns, system_role=False), self._style
         if has_tools:
             plain = history.tools_as_text(messages, tools)
-            yield history.alternating(plain, True), None
-            yield history.alternating(plain, False), None
+            yield history.alternating(plain, system_role=True), None
+            yield history.alternating(plain, system_role=False), None
+
+    def _apply_with_text_first(
+        self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
+    ) -> str:
+        """With each message's text before its first call, where the model wrote it."""
+        silent = [replace(m, content="") if m.tool_calls else m for m in messages]
+        texts = [
+            self.as_text(message.text.strip()) if index == 0 else ""
+            for message in messages
+            for index in range(len(message.tool_calls))
+        ]
+        opener = styles.GEMMA.opener
+        start, *calls = self._apply(silent, tools, options, cue).split(opener)
+        return start + "".join(
+            text + opener + call for text, call in zip(texts, calls, strict=True)
+        )
 
     def _loses_system(
         self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
@@ -146,7 +234,7 @@ class ChatTemplate:
         if not (count := sum(m.role == "system" for m in messages)):
             return False
         outline = [replace(m, content=_HERE if m.role == "system" else "x") for m in messages]
-        bare = [Tool(tool.name, "", _NO_PARAMETERS) for tool in tools[:1]]
+        bare = [Tool(tool.name, "", {}) for tool in tools[:1]]
         return self._apply(outline, bare, options, cue).count(_HERE) < count
 
     def _apply(
@@ -158,7 +246,8 @@ class ChatTemplate:
     ) -> str:
         definitions = [{"type": "function", "function": history.definition(t)} for t in tools]
         with_tools = tools or any(message.tool_calls for message in messages)
-        turns = _turns(messages, self._in_parts, short_ids="[TOOL_CALLS]" in self._tool_source)
+        short_ids = "[TOOL_CALLS]" in self._tool_source
+        turns = _turns(messages, self._in_parts, short_ids, self._arguments_as_text)
         text: str = self._tokenizer.apply_chat_template(
             self._controls.as_text(turns),
             tools=self._controls.as_text(definitions) or None,
@@ -169,18 +258,29 @@ class ChatTemplate:
         )
         return text
 
-    def _native_style(self) -> Style | None:
-        """None unless the template shows definitions and results, and calls that we can parse."""
+    def _probe_tool_loop(self, text: str = "") -> str:
+        """How it writes a tool, a call after `text`, and the result. Empty if it refuses them."""
         messages = [
             Message("user", "x"),
-            Message("assistant", "", (ToolCall("1", "probe", '{"a": "b"}'),)),
+            Message("assistant", text, (ToolCall("1", "probe", '{"a": "b"}'),)),
             Message("tool", "probed result", answers="1"),
         ]
         with contextlib.suppress(Exception):
-            text = self._apply(messages, [Tool("probe", "probed tool", _NO_PARAMETERS)])
-            if "probed tool" in text and "probed result" in text:
-                return style_in(text, "probe")
-        return None
+            return self._apply(messages, [Tool("probe", "probed tool", {})])
+        return ""
+
+    def _probe_efforts(self, source: str) -> list[str]:
+        """The values of `reasoning_effort` that it knows. gpt-oss's lists none, and takes three."""
+        if "reasoning_effort" not in source:
+            return []
+        named = [level for level in EFFORTS if re.search(f"[\"']{level}[\"']", source)]
+        accepted = []
+        for level in named if len(named) > 1 else ("low", "medium", "high"):
+            with contextlib.suppress(Exception):
+                options = {"reasoning_effort": level, "enable_thinking": True}
+                self._apply([Message("user", "x")], options=options)
+                accepted.append(level)
+        return accepted if accepted != ["none"] else []
 
     def _end_of_turn(self, added: Mapping[str, int]) -> str:
         """The token after an answer, which the configs of many uploads fail to list."""
@@ -217,7 +317,9 @@ def choose_template(
     return None, (f"{lack}. To serve chats too, add --prompt-format.",)
 
 
-def _turns(messages: Sequence[Message], in_parts: bool, short_ids: bool) -> list[dict[str, Any]]:
+def _turns(
+    messages: Sequence[Message], in_parts: bool, short_ids: bool, arguments_as_text: bool
+) -> list[dict[str, Any]]:
     """A key that does not apply is left out, as templates test for its presence."""
 
     def identifier(given: str) -> str:  # Mistral's are nine letters or digits
@@ -228,10 +330,11 @@ def _turns(messages: Sequence[Message], in_parts: bool, short_ids: bool) -> list
         content = [{"type": "text", "text": message.text}] if in_parts else message.text
         turn: dict[str, Any] = {"role": message.role, "content": content}
         if message.reasoning:
-            turn["reasoning_content"] = turn["reasoning"] = message.reasoning
+            turn["reasoning_content"] = turn["reasoning"] = turn["thinking"] = message.reasoning
         for call in message.tool_calls:
             names[call.id] = call.name
-            function = {"name": call.name, "arguments": history.arguments_of(call)}
+            arguments = call.arguments if arguments_as_text else history.arguments_of(call)
+            function = {"name": call.name, "arguments": arguments}
             entry = {"type": "function", "id": identifier(call.id), "function": function}
             turn.setdefault("tool_calls", []).append(entry)
         if message.role == "tool":

@@ -2,9 +2,9 @@
 
 import codecs
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,6 +53,11 @@ class Vocabulary:
             if isinstance(word, str) and word in vocabulary.added:
                 vocabulary.end_tokens |= {vocabulary.added[word]}
         return vocabulary
+
+    def tokens_in(self, markup: str) -> list[str]:
+        """The added tokens that `markup` spells. They are all in angle or square brackets."""
+        found = re.findall(r"<[^<>]+>|\[[^][]+]|\uff5c\w+\uff5c", markup)
+        return [word for word in found if word in self.added]
 
     def token(self, word: str) -> int | None:
         token: int | None = self.tokenizer.convert_tokens_to_ids(word)
@@ -157,3 +162,38 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
+
+
+class ControlTokens:
+    """Keeps those that were typed into a request as text, by a BREAK inside each.
+
+    transformers' own sanitiser leaves out keys and template options, and gives no text to measure
+    before it is tokenized.
+    """
+
+    def __init__(self, tokens: Iterable[str]) -> None:
+        words = {token for token in tokens if len(token) > 1 and not token.isspace()}
+        self._pattern = re.compile(_any_of(words) if words else "(?!)")
+
+    def as_text(self, given: Any) -> Any:
+        """A copy of a string or of JSON data."""
+        if isinstance(given, str):
+            count = 1
+            while count:  # one may lie inside another
+                given, count = self._pattern.subn(lambda m: m[0][0] + BREAK + m[0][1:], given)
+        elif isinstance(given, Mapping):
+            return {self.as_text(key): self.as_text(value) for key, value in given.items()}
+        elif isinstance(given, list | tuple):
+            return [self.as_text(item) for item in given]
+        return given
+
+
+def _any_of(words: Collection[str]) -> str:
+    """As a tree, since some models have a thousand, which a plain list would try one by one."""
+    if "" in words:
+        return ""
+    branches = [
+        re.escape(first) + _any_of([word[1:] for word in group])
+        for first, group in groupby(sorted(words), lambda word: word[0])
+    ]
+    return f"(?:{'|'.join(branches)})" if len(branches) > 1 else branches[0]

@@ -5,9 +5,10 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
 from colab_llm.chat.calls import styles
-from colab_llm.chat.calls.parser import CallParser
+from colab_llm.chat.calls.parser import MALFORMED, CallParser
 from colab_llm.generation import Tool
 
 KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
@@ -15,7 +16,7 @@ TOOLS = [Tool("f", "", {}), Tool("get-time. now", "", {})]
 
 
 def parse(style, text, sizes=(1,), tools=TOOLS, parallel=True, cut=False):
-    parser, parts, turn = CallParser(style, tools, parallel), [], 0
+    parser, parts, turn = CallParser(styles.trained_styles(style, ()), tools, parallel), [], 0
     while text:
         size = sizes[turn % len(sizes)]
         parts += parser.feed(text[:size])
@@ -35,6 +36,15 @@ def loaded(calls):
     return [(name, json.loads(arguments, parse_constant=pytest.fail)) for name, arguments in calls]
 
 
+def is_refused(arguments):
+    """Even by the parser of partial JSON that Anthropic's SDK uses."""
+    try:
+        from_json(arguments, allow_partial=True)
+    except ValueError:
+        return True
+    return False
+
+
 def gemma(value):
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{gemma(item)}" for key, item in value.items()) + "}"
@@ -47,6 +57,15 @@ def xml(name, arguments):
     values = {k: json.dumps(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def tagged(arguments, form):
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+    return "".join(form.format(*each) for each in texts.items())
+
+
+def python(name, arguments):
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
 
 
 def whole(name, arguments, key="arguments"):
@@ -67,10 +86,24 @@ WRITERS = {
         f"<|tool_call>call:{n}{gemma(a)}<tool_call|>" for n, a in calls
     ),
 }
-every_style = pytest.mark.parametrize("style", WRITERS, ids=lambda s: s.family + s.head[:6])
+WRITERS |= {
+    styles.GLM: lambda calls: "".join(
+        f"<tool_call>{n}{tagged(a, '<arg_key>{}</arg_key><arg_value>{}</arg_value>')}</tool_call>"
+        for n, a in calls
+    ),
+    styles.LFM: lambda calls: (
+        f"<|tool_call_start|>[{', '.join(python(*call) for call in calls)}]<|tool_call_end|>"
+    ),
+    styles.DEEPSEEK_3: lambda calls: "\n".join(
+        f"{styles.DEEPSEEK_3.opener}{styles.DEEPSEEK_3.head.replace('NAME', n)}{json.dumps(a)}"
+        f"\n```{styles.DEEPSEEK_3.closer}"
+        for n, a in calls
+    ),
+}
+every_style = pytest.mark.parametrize("style", WRITERS, ids=lambda s: s.opener + s.head[:6])
 sizes = st.lists(st.integers(1, 12), min_size=1, max_size=4)
 keys = st.text("ab_", min_size=1, max_size=3)
-strings = st.lists(st.sampled_from([*"\"'\\\n{}],<é🦩 1", "</tool_call>", "true"])).map("".join)
+strings = st.lists(st.sampled_from([*"\"'\\\n{}],)<é🦩 1", "</tool_call>", "true"])).map("".join)
 numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 values = st.recursive(
     st.none() | st.booleans() | numbers | strings,
@@ -93,17 +126,20 @@ def test_a_familys_calls_are_read_back(style, arguments, count, speaks, sizes):
 
 SCRAPS = [*'{}[]":,\\\n x1<', "\\u00", '<|"|>', '"name"', '"f"', '"arguments"', "</tool_call>"]
 SCRAPS += ["<parameter=a>", "</parameter>", "</function>", "<tool_call|>", "[ARGS]", "NaN"]
+SCRAPS += ["```", "</arg_value>", "<arg_key>", ")", "'", "<|tool_call_end|>"]
 
 
 @every_style
 @settings(max_examples=150)
 @given(st.integers(0, 60), st.lists(st.sampled_from(SCRAPS), max_size=14), st.booleans(), sizes)
-def test_a_call_that_goes_astray_is_text_or_a_json_object(style, good, scraps, again, sizes):
+def test_a_call_that_goes_astray_is_text_a_json_object_or_marked(style, good, scraps, again, sizes):
     call = WRITERS[style]([("f", {"a": ["b"]})])
     answer = call[:good] + "".join(scraps) + call * again
     text, calls = parse(style, answer, sizes)
     assert (text, calls) == parse(style, answer, [len(answer)])
-    assert all(isinstance(arguments, dict) for _, arguments in loaded(calls))
+    sound = [call for call in calls if MALFORMED not in call[1]]
+    assert all(is_refused(arguments) for _, arguments in calls if MALFORMED in arguments)
+    assert all(isinstance(arguments, dict) for _, arguments in loaded(sound))
     assert calls or text == answer
 
 
@@ -160,3 +196,94 @@ def test_the_schema_types_a_value_that_has_no_quotes(schema, written, want):
     tool = Tool("f", "", {"properties": {"a": schema}, "$defs": {"Digit": {"enum": ["1", "2"]}}})
     _, calls = parse(styles.QWEN_XML, xml("f", {"a": written}), tools=[tool])
     assert loaded(calls) == [("f", {"a": want})]
+
+
+CODE = st.lists(st.sampled_from([*'"""",:{}()[] \nab', "print"]), max_size=10).map("".join)
+
+
+@pytest.mark.parametrize("style", [styles.HERMES, styles.LLAMA, styles.MISTRAL, styles.LFM])
+@settings(max_examples=150)
+@given(CODE, sizes)
+def test_a_value_with_unescaped_quotes_is_whole_or_the_call_is_refused(style, code, sizes):
+    code = f'say("x{code}") twice'
+    answer = WRITERS[style]([("f", {"a": "HERE"})]).replace("'HERE'", '"HERE"')
+    [(_, arguments)] = parse(style, answer.replace("HERE", code), sizes)[1]
+    assert is_refused(arguments) or json.loads(arguments) == {"a": code}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        '{"a": "split(",") it"}',
+        '{"a": "5", tall"}',
+        '{"a": "x"}} y"}',
+        '{"a": 1,000}',
+        '{"a": 2 + 3}',
+        '{"a": }',
+        '{"a": [1,,2]}',
+        '{"a": 1 "b": 2}',
+        '{"a": 1}, "b": 2',
+        r'{"a": "C:\dir\new"}',
+        r"""{"a": "print('it\'s')"}""",
+        '{"a": "never closed}',
+        '"Oslo"',
+        '["Oslo"]',
+        r'"{\"a\": 1} {\"a\": 2}"',
+    ],
+)
+def test_arguments_in_doubt_never_make_a_valid_call(arguments):
+    answer = f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>'
+    text, calls = parse(styles.HERMES, answer)
+    assert all(is_refused(found) for _, found in calls) and (calls or text == answer)
+
+
+def test_an_argument_beside_the_name_is_not_dropped():
+    answer = '<tool_call>{"name": "f", "id": 5}</tool_call>'
+    assert parse(styles.HERMES, answer) == (answer, [])
+
+
+def test_a_good_call_after_a_malformed_one_is_read():
+    answer = WRITERS[styles.HERMES]([("f", {"a": "x"}), ("f", {"a": 1})]).replace("x", '"x')
+    (_, first), second = parse(styles.HERMES, answer)[1]
+    assert is_refused(first) and second == ("f", '{"a": 1}')
+
+
+@pytest.mark.parametrize("style", [styles.QWEN_XML, styles.GLM])
+@pytest.mark.parametrize(
+    "value",
+    ["a</parameter>b", "a\n</parameter>\nb", "a\n</function>\nb", "</arg_value> b", "[1] b"],
+)
+@pytest.mark.parametrize("schema", [{}, {"type": "string"}, {"type": "array"}])
+def test_a_value_that_holds_closing_tags_or_starts_like_json_is_whole(style, value, schema):
+    tools = [Tool("f", "", {"properties": {"a": schema}})]
+    _, calls = parse(style, WRITERS[style]([("f", {"a": value})]), tools=tools)
+    assert loaded(calls) == [("f", {"a": value})]
+
+
+def test_a_value_that_quotes_another_parameter_is_not_split():
+    [(_, arguments)] = parse(styles.QWEN_XML, xml("f", {"a": "Write:\n<parameter=b>\n1"}))[1]
+    assert is_refused(arguments)
+
+
+FENCED = f"```json\n{whole('f', {'a': '```'})}\n```"
+
+
+@every_style
+@pytest.mark.parametrize("size", [1, 999])
+def test_an_offered_tools_call_in_a_fence_that_ends_the_answer_is_a_call(style, size):
+    text, calls = parse(style, f"Saving it.\n{FENCED}\n{FENCED}\n", [size])
+    assert (text, loaded(calls)) == ("Saving it.", [("f", {"a": "```"})] * 2)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        f"{FENCED}\nThat is how a call looks.",
+        FENCED.replace('"f"', '"other"'),
+        FENCED.replace('"```"', '"say "hi""'),
+        '```json\n{"name": "f", "age": 3}\n```',
+        "```python\nprint(1)\n```",
+    ],
+)
+def test_any_other_fence_is_text(answer):
+    assert parse(styles.HERMES, answer) == (answer, [])

@@ -3,7 +3,9 @@
 import json
 import random
 import re
+import subprocess
 from dataclasses import replace
+from enum import Enum
 from functools import cache
 from typing import Annotated, Literal
 
@@ -13,7 +15,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field, TypeAdapter
 
-from colab_llm.chat import trial
+from colab_llm.chat import grammar_check
 from colab_llm.errors import RequestError
 from colab_llm.generation import (
     Chat,
@@ -233,9 +235,65 @@ def test_what_cannot_be_compiled_is_refused_without_a_word_of_it(constraint, cau
 
 
 def test_compiling_has_a_time_limit(monkeypatch):
-    monkeypatch.setattr(trial, "MAX_CPU_SECONDS", 0.001)
+    monkeypatch.setattr(grammar_check, "MAX_CPU_SECONDS", 0.001)
     tool = Tool("f", "", {"properties": {f"p{number}": {} for number in range(10_000)}})
     roomy = prompts_of(family("hermes").vocabulary, context=10**6)
     with pytest.raises(RequestError, match="takes more than") as refusal:
         roomy.encode(Request(replace(ASK, tools=(tool,), tool_choice=tool)))
     assert refusal.value.param == "tools"
+
+
+class Colour(Enum):
+    RED = "red"
+
+
+class Order(BaseModel):
+    tags: set[Literal["a"]] = Field(max_length=1)
+    counts: dict[Colour, bool]
+
+
+def forced(*tools):
+    return Request(replace(ASK, tools=tools, tool_choice="required", parallel_calls=False))
+
+
+def test_a_set_and_a_dict_by_an_enum_are_enforced_as_far_as_can_be():
+    answers = walks(family("hermes"), forced(Tool("order", "", Order.model_json_schema())))
+    orders = [Order.model_validate(calls_of(events)[0][1]) for events in answers]
+    assert any(order.counts for order in orders) and any(order.tags for order in orders)
+
+
+UNENFORCEABLE = [
+    {"type": "array", "uniqueItems": True},
+    {"type": "string", "pattern": "(?=secret)"},
+    {"type": "string", "format": "secret"},
+    {"$ref": "#/$defs/secret"},
+    {"type": "secret"},
+]
+
+
+def tool_with(part, strict):
+    properties = {"n": {"const": 1}, "odd": {"type": "array", "items": part}}
+    return Tool("batch", "", {"properties": properties, "required": ["n"]}, strict)
+
+
+@pytest.mark.parametrize("part", UNENFORCEABLE)
+def test_a_tool_that_is_not_strict_loses_only_the_part_that_cannot_be_enforced(part):
+    prompts, request = family("mistral"), forced(*TOOLS, tool_with(part, strict=False))
+    for arguments, allowed in [('{"n": 1, "odd": []}', True), ('{"n": 2}', False)]:
+        tokens = prompts.vocabulary.encode(f"[TOOL_CALLS]batch[ARGS]{arguments}")
+        assert matcher(prompts, request).consume_tokens(tokens) == allowed
+
+
+@pytest.mark.parametrize("part", UNENFORCEABLE)
+def test_a_strict_tool_is_refused_by_name_and_place(part):
+    with pytest.raises(RequestError, match="tool batch, at #/properties/odd/items,") as refusal:
+        family("hermes").encode(forced(*TOOLS, tool_with(part, strict=True)))
+    assert refusal.value.param == "tools" and "secret" not in str(refusal.value)
+
+
+def test_many_schemas_are_checked_by_one_process(monkeypatch):
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(a) or start(*a, **k))
+    for number in range(20):
+        family("hermes").encode(Request(ASK, constraint=JsonSchema({"const": f"new {number}"})))
+    assert len(started) <= 1

@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from colab_llm.chat.calls.parser import CallParser
+from colab_llm.chat.calls.styles import HERMES
 from colab_llm.chat.stops import StopFilter
-from colab_llm.chat.thinking import ThinkingSplitter
+from colab_llm.chat.thinking import HARMONY, THINK, ChannelSplitter, ThinkingSplitter
 from colab_llm.chat.vocabulary import Detokenizer, Vocabulary
+from colab_llm.generation import Tool
 
 
 @settings(max_examples=400)
@@ -49,6 +52,37 @@ def test_thinking_is_what_stands_between_the_tags_at_the_start(bits, size, opene
     parts = [splitter.feed(text[at : at + size]) for at in range(0, len(text), size)]
     got = tuple(map("".join, zip(*parts, splitter.feed("", last=True), strict=True)))
     assert got == (want or ("", text))
+
+
+def split(splitter, text, size):
+    parts = [splitter.feed(text[at : at + size]) for at in range(0, len(text), size)]
+    return tuple(map("".join, zip(*parts, splitter.feed("", last=True), strict=True)))
+
+
+CALL_BITS = ["<tool_call>", '{"name": "f", "arguments": {}}', "</tool_call>", *BITS]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(CALL_BITS), max_size=9), st.integers(1, 9))
+def test_calls_in_unclosed_thinking_are_found_however_it_is_cut_up(bits, size):
+    def splitter():
+        parser = CallParser([HERMES], [Tool("f", "", {})], parallel=True)
+        return ThinkingSplitter(True, THINK, parser.openers, parser.start_of_final_calls)
+
+    text = "".join(bits)
+    assert split(splitter(), text, size) == splitter().feed(text, last=True)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.tuples(st.sampled_from(["analysis", "commentary", "final"]), st.text("a<|\n"))),
+    st.integers(1, 40),
+)
+def test_each_channel_goes_to_the_thinking_or_the_answer(messages, size):
+    text = "<|end|><|start|>assistant".join(f"<|channel|>{c}<|message|>{m}" for c, m in messages)
+    thinking = "\n\n".join(message for channel, message in messages if channel == "analysis")
+    answer = "\n\n".join(message for channel, message in messages if channel != "analysis")
+    assert split(ChannelSplitter(HARMONY, with_calls=False), text, size) == (thinking, answer)
 
 
 @pytest.fixture(scope="module")

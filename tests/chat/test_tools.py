@@ -127,3 +127,31 @@ def test_each_familys_thinking_is_kept_apart_and_counted(name, thinking):
     events = answered(family(name), Request(ASK), f"{thinking}Yes.")
     assert (text_of(events, Reasoning), text_of(events, Text)) == ("Hm <tool_call>.", "Yes.")
     assert events[-1].usage.reasoning_tokens == len(family(name).vocabulary.encode(thinking))
+
+
+XML_CALL = (
+    "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n"
+    "</tool_call>"
+)
+
+
+@pytest.mark.parametrize(("name", "written"), [("hermes", HERMES_CALL), ("qwen3.5", XML_CALL)])
+def test_a_call_that_ends_the_thinking_without_its_tag_is_made(name, written):
+    events = answered(family(name), Request(ASK), f"<think>\nUse <tool_call>.\n{written}\n")
+    assert (text_of(events, Reasoning), text_of(events, Text)) == ("Use <tool_call>.", "")
+    assert (calls_of(events), events[-1].reason) == ([("weather", {"city": "Oslo"})], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("ending", "finish"), [("</think>No.", "stop"), (" or not", "stop"), ("", "length")]
+)
+def test_a_call_that_is_only_drafted_stays_thinking(ending, finish):
+    events = answered(family("hermes"), Request(ASK), f"<think>{HERMES_CALL}{ending}", finish)
+    assert text_of(events, Reasoning).startswith(HERMES_CALL) and not calls_of(events)
+
+
+def test_a_model_whose_template_writes_no_calls_is_read_in_the_syntax_of_its_tokens():
+    tags = ["<|tool_call_start|>", "<|tool_call_end|>"]
+    prompts = prompts_of(vocabulary(TEMPLATES["no tools"], special=tags))
+    events = answered(prompts, Request(ASK), '[weather(city="Oslo")]'.join(tags))
+    assert calls_of(events) == [("weather", {"city": "Oslo"})]

@@ -31,4 +31,4 @@ def chat_of(messages: Iterable[Message], effort: Effort | None, options: Json) -
     if thinking is None and effort:
         thinking = effort != "none"
     others = {name: value for name, value in options.items() if name != _SWITCH}
-    return Chat(tuple(messages), thinking, template_options=others)
+    return Chat(tuple(messages), thinking, template_options=others, effort=effort)

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import islice
 
 from colab_llm.backends.outgoing import Outgoing, new_call_id
-from colab_llm.chat.calls.parser import CallParser, Piece
+from colab_llm.chat.calls.parser import CallParser, CallPiece
 from colab_llm.chat.grammar import is_forced
 from colab_llm.chat.prompts import Prompt
 from colab_llm.chat.stops import StopFilter
-from colab_llm.chat.thinking import ThinkingSplitter
+from colab_llm.chat.thinking import ChannelSplitter, ThinkingSplitter
 from colab_llm.chat.vocabulary import Detokenizer, Vocabulary
 from colab_llm.engine.messages import Output, Score
 from colab_llm.errors import EngineError, RequestError
@@ -34,13 +34,14 @@ class Choice:
         self.finished = False
         self._index, self._request, self._prompt = index, request, prompt
         self._vocabulary = vocabulary
-        self._thinking = prompt.tags and ThinkingSplitter(prompt.opens_thinking, prompt.tags)
         self._parser: CallParser | None = None
+        if prompt.styles and isinstance(chat := request.prompt, Chat):
+            self._parser = CallParser(prompt.styles, chat.tools, chat.parallel_calls)
+        self._thinking = _thinking_splitter(prompt, self._parser)
         self._only_calls = is_forced(request)  # so text could only be a call cut short
-        shown = request.stop  # code editors stop at control tokens
-        if (style := prompt.style) and isinstance(chat := request.prompt, Chat):
-            self._parser = CallParser(style, chat.tools, chat.parallel_calls)
-            shown += (style.opener, style.closer, *style.tags)
+        markups = [each.markup for each in (*prompt.styles, prompt.channels) if each]
+        # Code editors stop at control tokens.
+        shown = (*request.stop, *vocabulary.tokens_in(" ".join(markups)))
         self._text = Detokenizer(vocabulary, () if prompt.starts_text else prompt.tokens, shown)
         self._stops = StopFilter(
             request.stop + (() if request.sampling.ignore_eos else prompt.stops)
@@ -68,7 +69,8 @@ class Choice:
             yield from self._echo_prompt(self._echo, output.prompt_scores)
         if output.prompt_scores is not None:
             return
-        piece, token, last = "", output.token, bool(output.finish)
+        piece, token = "", output.token
+        last, cut = bool(output.finish), output.finish == "length"
         self._generated += token is not None
         if output.finish == "stop":
             token = None  # an end token counts, but is not part of the answer
@@ -77,17 +79,18 @@ class Choice:
         if last:
             piece += self._text.flush()
         if self._thinking:
-            thought, piece = self._thinking.feed(piece, last)
+            thought, piece = self._thinking.feed(piece, last, cut)
             if thought:
                 yield Reasoning(self._index, thought)
         self._answering |= bool(piece)
         if token is not None and output.score:
             self._out.scored.append(self._describe(token, output.score))
-        if self._thinking and self._thinking.took_part and not self._answering:
+        if self._thinking and self._thinking.has_thought and not self._answering:
             self._out.scored.clear()  # logprobs are the answer's alone
-            self._thought = self._generated - (token is None and output.token is not None)
+            is_end_token = token is None and output.token is not None
+            self._thought = self._generated - is_end_token
         parser = self._parser
-        for part in parser.feed(piece, last, output.finish == "length") if parser else (piece,):
+        for part in parser.feed(piece, last, cut) if parser else (piece,):
             if not isinstance(part, str):
                 yield from self._call(part)
             elif not self._only_calls:
@@ -102,7 +105,7 @@ class Choice:
         self._written += len(piece)
         return self._out.send(self._stops.feed(piece, last), everything=False)
 
-    def _call(self, piece: Piece) -> Iterator[Event]:
+    def _call(self, piece: CallPiece) -> Iterator[Event]:
         identifier = None
         if piece.name is not None:
             yield from self._write("", last=True)
@@ -143,3 +146,17 @@ class Choice:
 
         best = tuple(described(*each) for each in score.best) if score else ()
         return ScoredToken(described(token, score.logprob if score else None), best, self._written)
+
+
+def _thinking_splitter(
+    prompt: Prompt, parser: CallParser | None
+) -> ThinkingSplitter | ChannelSplitter | None:
+    if prompt.channels:
+        return ChannelSplitter(prompt.channels, with_calls=parser is not None)
+    if not prompt.tags:
+        return None
+    if not parser:
+        return ThinkingSplitter(prompt.opens_thinking, prompt.tags)
+    return ThinkingSplitter(
+        prompt.opens_thinking, prompt.tags, parser.openers, parser.start_of_final_calls
+    )

@@ -1,26 +1,31 @@
 """Splits an answer into text and tool calls while it streams.
 
-transformers' response parser gives a call only once it is whole, so it cannot stream arguments.
+A piece that was sent cannot be taken back. So a call's last `}` waits until the call has ended
+properly, and a malformed call gets MALFORMED in its place, which no JSON parser accepts.
 """
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from colab_llm.chat.calls import untyped, values
-from colab_llm.chat.calls.reader import SPACE, Reader, Waits
-from colab_llm.chat.calls.styles import Style
+from colab_llm.chat.calls import tagged, values
+from colab_llm.chat.calls.cursor import Cursor, MalformedCallError, Waits
+from colab_llm.chat.calls.styles import LLAMA, CallStyle
 from colab_llm.generation import Tool
 
-_NAME = re.compile(r"[^\n{}\[\]<>\"]*")
-_PARAMETER = re.compile(r"[^>\n]*")
-_BETWEEN = re.compile(r"[\s,;]*")
-_FUNCTION = "<function="
-_VALUE_ENDS = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")
+# Without the comma, a parser of partial JSON would stop there and keep what came before.
+MALFORMED = ", <malformed call> "
+_NAME = re.compile(r"[^\n{}()\[\]<>\"]*")
+_IDENTIFIER = re.compile(r"[\w.:/-]+")
+_SEPARATORS = re.compile(r"[\s,;]*")
+_SPARE_BRACES = re.compile(r"[\s}]*")
+_ARGUMENT_KEYS = ('"arguments"', '"parameters"', '"args"')
+_FENCE = "```"
+_MOST_DRAFTS = 16  # places in some thinking that are tried as the start of its calls
 
 
-class Piece(NamedTuple):
+class CallPiece(NamedTuple):
     """Of a call's arguments. A name opens the next call."""
 
     arguments: str
@@ -30,164 +35,281 @@ class Piece(NamedTuple):
 class CallParser:
     """What looks like a call is held back until its name is known, and is text if it has none."""
 
-    def __init__(self, style: Style, tools: Sequence[Tool], parallel: bool) -> None:
+    def __init__(self, styles: Sequence[CallStyle], tools: Sequence[Tool], parallel: bool) -> None:
+        """Where two styles have one opener, the first that fits is taken."""
         self.calls = 0
         self.done = False  # the one call that is allowed is complete
-        self._style, self._parallel = style, parallel
+        self.openers = tuple({*(s.wrapper[0].strip() or s.opener for s in styles)} - {""})
+        self._styles, self._tools, self._parallel = styles, tools, parallel
         self._schemas = {tool.name: tool.parameters for tool in tools}
-        self._reader = Reader()
+        self._cursor = Cursor()
         self._space = ""  # after the text so far: dropped if a call follows
         self._cut = False
-        self._found: list[str | Piece] = []
+        self._is_open = False  # a call has begun, and lacks its last brace
+        self._found: list[str | CallPiece] = []
         self._steps = self._answer()
 
-    def feed(self, piece: str, last: bool = False, cut: bool = False) -> list[str | Piece]:
+    def feed(self, piece: str, last: bool = False, cut: bool = False) -> list[str | CallPiece]:
         """With `cut` the answer ends here unfinished, so an open call is not made to look whole."""
-        self._reader.text += piece
+        self._cursor.text += piece
         next(self._steps, None)
         if last:
-            self._reader.ended, self._cut = True, cut
+            self._cursor.ended, self._cut = True, cut
             next(self._steps, None)
         found, self._found = self._found, []
         return found
 
+    def start_of_final_calls(self, text: str) -> int:
+        """Where the calls of offered tools begin that `text` ends with; else its length."""
+        places = [m.start() for m in re.finditer("|".join(map(re.escape, self.openers)), text)]
+        for place in places[-_MOST_DRAFTS:] if self.openers else ():
+            parts = CallParser(self._styles, self._tools, True).feed(text[place:], last=True)
+            if parts and all(isinstance(p, CallPiece) and p.name in self._schemas for p in parts):
+                return place
+        return len(text)
+
     def _answer(self) -> Waits[None]:
-        reader, style = self._reader, self._style
-        if style.family == "json":
+        cursor = self._cursor
+        if self._styles[0].family == "json":
             yield from self._bare_calls()
-        # Qwen's coders often leave the outer tag out.
-        openers = [o for o in (style.opener, _FUNCTION if style.family == "xml" else "") if o]
-        while not self.done and (opener := (yield from reader.until(openers, self._say))):
-            reader.mark()
-            reader.read(len(opener) if opener == style.opener else 0)
-            yield from reader.run(SPACE)
-            if (yield from self._call()):
-                yield from self._close()
-            elif not self._cut:
-                reader.rewind()
-                self._say(reader.read(len(opener)))
-            else:
-                return
+        wrappers = {tag.strip() for style in self._styles for tag in style.wrapper}
+        markers = [*(style.opener for style in self._styles), *wrappers, _FENCE]
+        while not self.done and (marker := (yield from cursor.until(markers, self._say))):
+            if marker in wrappers:
+                cursor.read(len(marker))
+                yield from cursor.skip_space()
+            elif marker == _FENCE:
+                if not (yield from self._fenced_calls()):
+                    self._say(cursor.read(len(marker)))
+            elif not (yield from self._tagged_calls(marker)):
+                if self._cut:  # the start of a call is not text
+                    return
+                self._say(cursor.read(len(marker)))
         if self._space and not self.calls:
             self._found.append(self._space)
 
     def _bare_calls(self) -> Waits[None]:
         """Llama's have no tag, and small models of other families forget theirs."""
-        while not self.done:
-            self._reader.mark()
-            yield from self._reader.run(_BETWEEN if self.calls else SPACE)
-            if not (yield from self._json_call(bare=True)):
-                self._reader.rewind()
-                return
-            yield from self._close()
+        while not self.done and (yield from self._attempt(self._bare_call(), LLAMA)):
+            pass
 
-    def _call(self) -> Waits[bool]:
-        reader, before = self._reader, self.calls
-        match self._style.family:
-            case "json":
-                yield from self._json_call()
-            case "xml":
-                yield from self._xml_call()
-            case "gemma" if (yield from reader.take("call:")):
-                yield from self._named_call()
-            case "mistral" if (yield from reader.take("[")):
-                while not self.done and (yield from values.has_member(reader)):
-                    if not (yield from self._json_call()):
-                        break
-            case "mistral":
-                yield from self._named_call()
-        return self.calls > before
+    def _bare_call(self) -> Waits[None]:
+        yield from self._cursor.run(_SEPARATORS) if self.calls else self._cursor.skip_space()
+        yield from self._json_call("", offered_only=True)
+        yield from self._end_untagged_call(self._styles[0])
+        yield from self._cursor.take(self._styles[0].closer)
+        yield from self._cursor.skip_space()
 
-    def _close(self) -> Waits[None]:
-        yield from self._reader.run(SPACE)
-        if self._style.closer:
-            yield from self._reader.take(self._style.closer)
-            yield from self._reader.run(SPACE)
+    def _tagged_calls(self, opener: str) -> Waits[bool]:
+        for style in self._styles:
+            if style.opener == opener and (yield from self._attempt(self._calls(style), style)):
+                return True
+        return False
 
-    def _json_call(self, bare: bool = False) -> Waits[bool]:
-        """`{"name": ..., "arguments": ...}`. A bare one must name a tool, or it is just JSON."""
-        reader, name, opened = self._reader, None, False
-        held: list[str] = []  # arguments that cannot be streamed
-        if not (yield from reader.take("{")):
-            return False
-        while (yield from values.has_member(reader)):
-            key = yield from values.key(reader)
-            yield from reader.run(SPACE)
-            if opened or key in ('"type"', '"id"'):
-                yield from values.value(reader, lambda _: None)
-            elif key == '"name"':
-                pieces: list[str] = []
-                yield from values.string(reader, pieces.append)
-                name = _unquoted("".join(pieces) or '""')
-                if not (name in self._schemas if bare else name):
-                    return False
-            elif key not in ('"arguments"', '"parameters"'):
+    def _attempt(self, steps: Waits[None], style: CallStyle) -> Waits[bool]:
+        """Whether `steps` read a call. If not, the cursor is back where it was."""
+        cursor, before = self._cursor, self.calls
+        cursor.mark()
+        try:
+            yield from steps
+        except MalformedCallError:
+            if self.calls == before:
+                cursor.rewind()
                 return False
-            elif name and (yield from reader.peek("{")):
-                opened = True
-                self._open(name)
-                yield from values.value(reader, self._argue)
-            else:
-                held = []
-                yield from values.value(reader, held.append)
-        if not opened:
-            if not name or self._cut or (bare and not held):
-                return False
-            self._open(name)
-            self._argue(_as_object("".join(held)))
-        self._complete()
+            if self._is_open:  # the rest is passed on as it is, for whoever looks for the cause
+                self._argue(MALFORMED)
+                if (yield from cursor.until([style.closer], self._argue)):
+                    cursor.read(len(style.closer))
+                self._is_open, self.done = False, not (self._parallel or self._cut)
+        cursor.commit()
         return True
 
-    def _named_call(self) -> Waits[None]:
-        reader = self._reader
-        name = (yield from reader.run(_NAME)).strip()
-        if (yield from reader.take("[CALL_ID]")):
-            yield from reader.run(_NAME)
-        yield from reader.take("[ARGS]")
-        yield from reader.run(SPACE)
-        if name and (yield from reader.peek("{")):
-            self._open(name)
-            yield from values.value(reader, self._argue)
+    def _calls(self, style: CallStyle) -> Waits[None]:
+        """From an opener to its closer."""
+        cursor = self._cursor
+        cursor.read(len(style.opener))
+        if not style.brackets:
+            yield from self._call(style)
+            if style.closer:
+                yield from self._end_tagged_call(style)
+            else:
+                yield from self._end_untagged_call(style)
+            return
+        opening, closing = style.brackets
+        yield from cursor.expect(opening)
+        while True:
+            yield from self._call(style)
+            separator = yield from cursor.run(_SEPARATORS)
+            is_last = not cursor.text or (yield from cursor.peek(closing, style.closer))
+            if not (is_last or separator):
+                raise MalformedCallError
+            if is_last:
+                yield from cursor.take(closing)
+                if style.closer:
+                    yield from self._end_tagged_call(style)
+                else:
+                    yield from self._end_untagged_call(style)
+                return
             self._complete()
+            if self.done:
+                return
 
-    def _xml_call(self) -> Waits[None]:
-        reader = self._reader
-        if not (yield from reader.take(_FUNCTION)):
-            return
-        name = (yield from reader.run(_NAME)).strip()
-        if not (name and (yield from reader.take(">"))):
-            return
-        self._open(name)
-        yield from reader.run(SPACE)
-        if (yield from reader.peek("{")):  # as a grammar has it
-            yield from values.value(reader, self._argue)
-            yield from reader.run(SPACE)
-        else:
-            yield from self._parameters(self._schemas.get(name, {}))
-        yield from reader.take("</function>")
+    def _call(self, style: CallStyle) -> Waits[None]:
+        """All but its last brace."""
+        if style.family == "json":
+            return self._json_call(style.closer)
+        return self._python_call() if style.family == "python" else self._named_call(style)
+
+    def _end_tagged_call(self, style: CallStyle) -> Waits[None]:
+        cursor = self._cursor
+        yield from cursor.run(_SPARE_BRACES)
+        closed = yield from cursor.take(style.closer)
+        if not closed and cursor.text and not (yield from cursor.peek(style.opener)):
+            raise MalformedCallError
+        self._complete()
+        yield from cursor.skip_space()
+
+    def _end_untagged_call(self, style: CallStyle) -> Waits[None]:
+        """Text that goes on in the same line may be the rest of a value."""
+        cursor = self._cursor
+        space = yield from cursor.run(_SPARE_BRACES)
+        followers = (";", ",", "{", style.opener, style.closer)
+        if cursor.text and "\n" not in space and not (yield from cursor.peek(*followers)):
+            raise MalformedCallError
         self._complete()
 
-    def _parameters(self, schema: Mapping[str, Any]) -> Waits[None]:
-        reader, separator = self._reader, ""
-        self._argue("{")
-        while (yield from reader.take("<parameter=")):
-            key = (yield from reader.run(_PARAMETER)).strip()
-            yield from reader.take(">")
-            yield from reader.take("\n")
-            self._argue(f'{separator}"{values.escaped(key)}": ')
-            types = untyped.types_of(schema, key)
-            if types == {"string"}:
-                self._argue('"')
-                yield from reader.until(_VALUE_ENDS, lambda text: self._argue(values.escaped(text)))
-                self._argue('"')
+    def _json_call(self, end_tag: str, offered_only: bool = False) -> Waits[None]:
+        """`{"name": ..., "arguments": ...}`, with its keys in any order."""
+        cursor = self._cursor
+        members: dict[str, str] = {}  # as JSON
+        yield from cursor.expect("{")
+        while True:
+            yield from cursor.skip_space()
+            if self._is_open and not cursor.text:  # only the outer brace is missing
+                break
+            if not (yield from values.has_member(cursor, "}", not members, end_tag)):
+                break
+            key = yield from values.read_key(cursor)
+            key = '"arguments"' if key in _ARGUMENT_KEYS else key
+            if key in members or key not in ('"name"', '"arguments"', '"type"', '"id"'):
+                raise MalformedCallError
+            yield from cursor.skip_space()
+            pieces: list[str] = []
+            if key == '"arguments"' and '"name"' in members and (yield from cursor.take("{")):
+                self._open(self._name(members, offered_only))
+                yield from values.read_members(cursor, self._argue, end_tag)
             else:
-                pieces: list[str] = []
-                yield from reader.until(_VALUE_ENDS, pieces.append)
-                self._argue(untyped.typed("".join(pieces), types))
-            yield from reader.take(*_VALUE_ENDS[:2])
-            yield from reader.run(SPACE)
-            separator = ", "
-        self._argue("}")
+                yield from values.read_value(cursor, pieces.append, end_tag)
+            members[key] = "".join(pieces)
+            if key == '"name"':
+                self._name(members, offered_only)  # other JSON need not be held back any longer
+        if not self._is_open:
+            self._open_whole(members, offered_only)
+
+    def _open_whole(self, members: dict[str, str], offered_only: bool) -> None:
+        """A call whose arguments came before its name, inside a string, or not at all."""
+        arguments: str | None = members.get('"arguments"')
+        if arguments is None:
+            # Beside the name, a `type` or an `id` may well be an argument.
+            has_more = '"id"' in members or members.get('"type"', '"function"') != '"function"'
+            arguments = None if offered_only or has_more else "{}"
+        elif arguments in ("null", '""'):
+            arguments = "{}"
+        elif arguments.startswith('"'):
+            arguments = values.as_json(_unquoted(arguments))
+        if self._cut or not arguments or not arguments.startswith("{"):
+            raise MalformedCallError
+        self._open(self._name(members, offered_only))
+        self._argue(arguments[1:-1])
+
+    def _name(self, members: dict[str, str], offered_only: bool) -> str:
+        quoted = members.get('"name"', "")
+        name = _unquoted(quoted) if quoted.startswith('"') else ""
+        if not name or (offered_only and name not in self._schemas):
+            raise MalformedCallError
+        return name
+
+    def _named_call(self, style: CallStyle) -> Waits[None]:
+        cursor = self._cursor
+        before_name, after_name = style.head.split("NAME")
+        yield from cursor.expect(before_name)
+        name = yield from self._read_name()
+        if (yield from cursor.take("[CALL_ID]")):  # Mistral Small 3.2
+            yield from cursor.run(_NAME)
+        if not (after_name == "[ARGS]" and (yield from cursor.peek("{"))):
+            yield from cursor.expect(after_name)
+        yield from cursor.skip_space()
+        if (yield from cursor.take("{")):
+            self._open(name)
+            yield from values.read_members(cursor, self._argue, style.closer)
+        elif tags := style.parameters:
+            if not (yield from cursor.peek(tags.before_key, style.tail.strip(), style.closer)):
+                raise MalformedCallError
+            self._open(name)
+            schema = self._schemas.get(name, {})
+            yield from tagged.read_parameters(cursor, self._argue, style, tags, schema)
+        else:
+            raise MalformedCallError
+        yield from cursor.skip_space()
+        yield from cursor.take(style.tail.strip())
+
+    def _python_call(self) -> Waits[None]:
+        cursor = self._cursor
+        name = yield from self._read_name()
+        yield from cursor.expect("(")
+        self._open(name)
+        if (yield from cursor.take("**{")):  # as a grammar has it
+            yield from values.read_members(cursor, self._argue)
+            yield from cursor.expect(")")
+        else:
+            yield from values.read_members(cursor, self._argue, bracket=")")
+
+    def _read_name(self) -> Waits[str]:
+        yield from self._cursor.skip_space()
+        name = (yield from self._cursor.run(_NAME)).strip()
+        if not (name in self._schemas or _IDENTIFIER.fullmatch(name)):
+            raise MalformedCallError
+        return name
+
+    def _fenced_calls(self) -> Waits[bool]:
+        """Offered tools' calls in code fences, if they end the answer. Others are examples."""
+        cursor, calls = self._cursor, list[str | CallPiece]()
+        cursor.mark()
+        while (yield from cursor.take(_FENCE)):
+            yield from cursor.take("json", "JSON")
+            yield from cursor.skip_space()
+            if not (pieces := (yield from self._fenced_call())):
+                break
+            calls += pieces
+            yield from cursor.skip_space()
+            if not cursor.text and not self._cut:
+                cursor.commit()
+                self._found += calls if self._parallel else calls[:1]
+                self.calls += len(calls)
+                return True
+        cursor.rewind()
+        return False
+
+    def _fenced_call(self) -> Waits[list[str | CallPiece]]:
+        """Up to the end of the fence. Empty unless it holds calls and nothing else."""
+        cursor, pieces = self._cursor, list[str]()
+        try:
+            yield from cursor.expect("{")
+            key = yield from values.read_key(cursor)
+            if key not in ('"name"', '"type"', *_ARGUMENT_KEYS):
+                return []
+            yield from values.read_value(cursor, pieces.append)
+            if (yield from values.has_member(cursor, "}", first=False)):
+                pieces.append(", ")
+                yield from values.read_members(cursor, pieces.append)
+            yield from cursor.expect(_FENCE)
+        except MalformedCallError:
+            return []
+        call = f"{{{key}: {''.join(pieces)}}}"
+        match CallParser([LLAMA], self._tools, True).feed(call, last=True):
+            case [CallPiece(arguments)] as parts if MALFORMED not in arguments:
+                return parts
+        return []
 
     def _say(self, text: str) -> None:
         if self._cut and self.calls:  # the start of one more
@@ -198,29 +320,22 @@ class CallParser:
         self._space += text[len(words) :]
 
     def _open(self, name: str) -> None:
-        self._reader.commit()
         self.calls += 1
-        self._space = ""
-        self._found.append(Piece("", name))
+        self._is_open, self._space = True, ""
+        self._found.append(CallPiece("{", name))
 
     def _complete(self) -> None:
-        self.done = not (self._parallel or self._cut)
+        self._argue("}")
+        self._is_open, self.done = False, not (self._parallel or self._cut)
 
     def _argue(self, text: str) -> None:
         if self._cut or not text:
             return
-        if self._found and isinstance(last := self._found[-1], Piece):
-            self._found[-1] = Piece(last.arguments + text, last.name)
+        if self._found and isinstance(last := self._found[-1], CallPiece):
+            self._found[-1] = CallPiece(last.arguments + text, last.name)
         else:
-            self._found.append(Piece(text))
+            self._found.append(CallPiece(text))
 
 
 def _unquoted(string: str) -> str:
     return str(json.loads(string)).encode(errors="replace").decode()  # no lone surrogate
-
-
-def _as_object(arguments: str) -> str:
-    """Some models write the arguments inside a string, as OpenAI's API does."""
-    if arguments.startswith('"'):
-        arguments = values.mended(_unquoted(arguments))
-    return arguments if arguments.startswith("{") else "{}"

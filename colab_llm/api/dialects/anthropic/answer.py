@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from colab_llm.api.fields.blocks import Block, Closed, Grew, Opened, in_blocks
 from colab_llm.api.fields.schemas import object_in
 from colab_llm.api.http.streaming import Json, named_sse
+from colab_llm.chat.calls.parser import MALFORMED
 from colab_llm.generation import Event, Finish, Reasoning, Text, ToolCallDelta, Usage
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -67,7 +68,10 @@ def _content(block: Block) -> Json:
         case Reasoning():
             return {"type": "thinking", "thinking": block.text, "signature": ""}
         case ToolCallDelta(id=call_id, name=name):
-            return {"type": "tool_use", "id": call_id, "name": name, "input": object_in(block.text)}
+            fields = object_in(block.text)
+            if not fields and MALFORMED in block.text:  # it must not pass for a call with no input
+                fields = {"INVALID_JSON": block.text}
+            return {"type": "tool_use", "id": call_id, "name": name, "input": fields}
 
 
 def _stop(finish: Finish) -> Json:
