@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AliasChoices, Field
 
 from colab_llm.api.http import limits
-from colab_llm.api.http.bodies import Body, should_be, unsupported
+from colab_llm.api.http.bodies import FAIL_FAST, Body, should_be, unsupported
 from colab_llm.generation import Chat, Request, Sampling
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -21,7 +21,8 @@ _Stop = Annotated[
 ]
 _LogitBias = Annotated[
     dict[Annotated[int, Field(ge=0, le=limits.INT32)], Annotated[float, Field(ge=-100, le=100)]],
-    Field(max_length=limits.BIASED_TOKENS, fail_fast=True),
+    FAIL_FAST,
+    Field(max_length=limits.BIASED_TOKENS),
     should_be(f"an object of at most {limits.BIASED_TOKENS} token ids, each from -100 to 100"),
 ]
 Index = Annotated[int, Field(strict=True, ge=0, le=limits.INT32)]  # of a token or a layer

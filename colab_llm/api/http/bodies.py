@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 from pydantic import (
     BaseModel,
     ConfigDict,
+    GetPydanticSchema,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -25,6 +26,8 @@ from colab_llm.errors import RequestError
 
 _READ_AT_ONCE = 2**14  # bytes: less work than a trip to a thread is worth
 _Model = TypeVar("_Model", bound=BaseModel)
+# `Field(fail_fast=True)` for a dict, where pydantic takes that only from 2.14.
+FAIL_FAST = GetPydanticSchema(lambda kind, handler: cast(Any, {**handler(kind), "fail_fast": True}))
 
 
 class Body(BaseModel):

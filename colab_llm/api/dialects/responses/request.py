@@ -15,11 +15,11 @@ from colab_llm.api.fields.schemas import Format
 from colab_llm.api.fields.thinking import Effort, TemplateOptions, chat_of
 from colab_llm.api.fields.tools import SOME_TOOLS, Mode, with_tools
 from colab_llm.api.http import limits
-from colab_llm.api.http.bodies import Body, should_be, unsupported
+from colab_llm.api.http.bodies import FAIL_FAST, Body, should_be, unsupported
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Message, Request, Sampling
 
-_Metadata = Annotated[dict[str, str], Field(fail_fast=True), should_be("an object of strings")]
+_Metadata = Annotated[dict[str, str], FAIL_FAST, should_be("an object of strings")]
 
 
 class History(NamedTuple):
