@@ -9,7 +9,7 @@ import torch
 from colab_llm.engine.messages import Job
 from colab_llm.engine.worker.startup import Startup
 from colab_llm.generation import Sampling
-from colab_llm.hub import client as hub
+from colab_llm.hub import downloads
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
@@ -24,7 +24,7 @@ def start(repo_id, level="torch", **options):
     device = Device.select(settings.device)
     plan = plan_model(settings, device, device.dtype(settings.dtype))
     for each in plan.with_draft:
-        hub.download(each.source, each.files, lambda _: None)
+        downloads.download(each.source, each.files, lambda _: None)
     return Startup(settings, device, level, lambda _: None).run(plan)
 
 

@@ -13,7 +13,7 @@ from colab_llm.hub import gguf
 from colab_llm.settings import Settings
 
 if TYPE_CHECKING:
-    from colab_llm.hub.client import Source
+    from colab_llm.hub.listing import Source
 
 
 class GgufOrOurs(BackendWrapper):
@@ -80,14 +80,16 @@ class GgufOrOurs(BackendWrapper):
 
 
 def _locate(settings: Settings, hub_token: str | None) -> "tuple[Source, str | None]":
-    from colab_llm.hub import client as hub
+    from colab_llm.hub import listing
 
     path = Path(str(settings.repo_id)).expanduser()
     if path.is_file():
         gguf.refuse_ggml(path)
     is_hub_id = len(path.parts) == 2 and not path.parent.is_dir()
     if path.suffix.lower() != ".gguf" or path.is_dir() or is_hub_id:
-        return hub.locate(str(settings.repo_id), settings.revision, hub_token), settings.model_file
+        return listing.locate(
+            str(settings.repo_id), settings.revision, hub_token
+        ), settings.model_file
     if not path.is_file():
         raise ModelError(
             f"There is no file {path}. For one on the Hub, give --repo-id OWNER/REPO and "
@@ -99,4 +101,4 @@ def _locate(settings: Settings, hub_token: str | None) -> "tuple[Source, str | N
     beside = [file for file in path.parent.iterdir() if file.suffix.lower() == ".gguf"]
     sizes = {file.name: file.stat().st_size for file in beside if file.is_file()}
     name = re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
-    return hub.Source(name, path.parent, sizes), path.name
+    return listing.Source(name, path.parent, sizes), path.name

@@ -180,7 +180,7 @@ def require_hub_id(repo_id: str, revision: str | None) -> None:
 
 
 def _require_repo(settings: Settings, hub_token: str | None) -> None:
-    from colab_llm.hub.client import locate  # the Hub's client is slow to import
+    from colab_llm.hub.listing import locate  # the Hub's client is slow to import
 
     if not Path(repo_id := str(settings.repo_id)).expanduser().is_file():  # a GGUF one
         locate(repo_id, settings.revision, hub_token)

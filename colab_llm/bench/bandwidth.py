@@ -29,7 +29,7 @@ def traffic(settings: Settings, contexts: Sequence[int], hub_token: str | None) 
     """Run it apart: it imports torch, and takes GPU memory."""
     import torch
 
-    from colab_llm.hub import client as hub
+    from colab_llm.hub import listing
     from colab_llm.hub.gpus import NamedGpu
     from colab_llm.hub.plan import plan_source
     from colab_llm.kernels.device import Device
@@ -38,7 +38,7 @@ def traffic(settings: Settings, contexts: Sequence[int], hub_token: str | None) 
     rate = _read_rate(device)
     if device.is_gpu:  # the server has filled it, and planned when it was empty
         device = NamedGpu.emptied(device, torch.cuda.mem_get_info(device.where)[1])
-    source = hub.locate(settings.repo_id or device.default_model, settings.revision, hub_token)
+    source = listing.locate(settings.repo_id or device.default_model, settings.revision, hub_token)
     fit = plan_source(source, settings, device, device.dtype(settings.dtype)).fit
     weights = fit.footprint.read_by_a_step(fit.dtype, fit.quantize)
     cache = {context: fit.cache_bytes(context) for context in contexts}

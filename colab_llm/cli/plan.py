@@ -5,8 +5,7 @@ from pathlib import Path
 
 from colab_llm.errors import SettingsError
 from colab_llm.hosting import read_secret
-from colab_llm.hub import client as hub
-from colab_llm.hub import gguf
+from colab_llm.hub import gguf, listing
 from colab_llm.hub.fit import gigabytes
 from colab_llm.hub.gpus import gpu_named
 from colab_llm.hub.plan import Plan, plan_source
@@ -25,9 +24,9 @@ def preview(settings: Settings, gpu: str | None) -> str:
         settings = settings.model_copy(update={"quantize": "none"})
     repo_id, wanted = settings.repo_id or device.default_model, settings.model_file
     if (file := Path(repo_id).expanduser()).is_file():
-        source = hub.Source(file.name, file.parent, {file.name: file.stat().st_size})
+        source = listing.Source(file.name, file.parent, {file.name: file.stat().st_size})
     else:
-        source = hub.locate(repo_id, settings.revision, read_secret("HF_TOKEN"))
+        source = listing.locate(repo_id, settings.revision, read_secret("HF_TOKEN"))
     is_ordinary = any(name.endswith(".safetensors") for name in source.sizes)
     if gguf.quantizations(source.sizes) and (wanted or not is_ordinary):
         return "\n".join(_for_llama_cpp(source, wanted, device))
@@ -46,7 +45,7 @@ def _for_our_engine(plan: Plan) -> Iterator[str]:
     yield "These are estimates. A start measures the memory, and gives the cache what is left."
 
 
-def _for_llama_cpp(source: hub.Source, wanted: str | None, device: Device) -> Iterator[str]:
+def _for_llama_cpp(source: listing.Source, wanted: str | None, device: Device) -> Iterator[str]:
     free = device.free_bytes()
     chosen = gguf.choose(source.sizes, wanted, free)
     yield f"{source.name} is in GGUF, for llama.cpp. The {device.name} has {gigabytes(free)} free."

@@ -3,7 +3,7 @@
 import filecmp
 
 from colab_llm.errors import SettingsError
-from colab_llm.hub.client import Source
+from colab_llm.hub.listing import Source
 from colab_llm.model.tokenizer import read_tokenizer
 from colab_llm.settings import Settings
 

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from transformers import PreTrainedConfig
 
-from colab_llm.hub import client as hub
+from colab_llm.hub import listing
 
 PACKED_BYTES = 4.5 / 8  # of a value packed as it loads, with its share of a scale and a zero
 _FLOATS = ("F16", "BF16", "F32", "F64")
@@ -24,13 +24,13 @@ EMBEDDER_RUNTIME_BYTES = 500_000_000  # its process has Python and torch to itse
 
 @dataclass(frozen=True)
 class EmbedderFootprint:
-    source: hub.Source
+    source: listing.Source
     files: Sequence[str]
     ram: int  # bytes: it runs on the CPU, in float32
 
     @classmethod
-    def of(cls, source: hub.Source, files: Sequence[str]) -> Self:
-        if (tensors := hub.read_headers(source, files)) is None:
+    def of(cls, source: listing.Source, files: Sequence[str]) -> Self:
+        if (tensors := listing.read_headers(source, files)) is None:
             weights = sum(source.sizes[name] for name in files)
         else:
             weights = 4 * sum(math.prod(each.shape) for each in tensors.values())
@@ -49,9 +49,9 @@ class Footprint:
     @classmethod
     def of(
         cls,
-        source: hub.Source,
+        source: listing.Source,
         files: Sequence[str],
-        tensors: hub.Headers | None,
+        tensors: listing.Headers | None,
         config: PreTrainedConfig,
         quantized: bool,
     ) -> Self:

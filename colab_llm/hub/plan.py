@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from colab_llm.errors import ModelError, SettingsError
-from colab_llm.hub import client as hub
+from colab_llm.hub import downloads, failures, listing
 from colab_llm.hub.draft import draft_settings, require_same_tokens
 from colab_llm.hub.fit import WORKING_BYTES, Fit, gigabytes
 from colab_llm.hub.footprint import EmbedderFootprint, Footprint
@@ -25,11 +25,11 @@ ROOMY_CONTEXT = 8192  # a branch with more bits is not worth a context shorter t
 
 @dataclass(frozen=True)
 class Plan:
-    source: hub.Source
+    source: listing.Source
     config: PreTrainedConfig
     reader: Reader | None
     files: list[str]
-    headers: hub.Headers | None  # of those files, if they have any
+    headers: listing.Headers | None  # of those files, if they have any
     context: int  # memory permitting
     fit: Fit
     draft: "Plan | None"
@@ -61,12 +61,12 @@ class Plan:
         return (*self.choices, f"The plan for the {device}, estimated: {figures}.")
 
 
-_Planner = Callable[[hub.Source], Plan]
+_Planner = Callable[[listing.Source], Plan]
 
 
 def plan_model(settings: Settings, device: Device, dtype: torch.dtype) -> Plan:
     """Downloads the small files alone. Raises ModelError if the model cannot be served."""
-    source = hub.locate(settings.repo_id or device.default_model, settings.revision)
+    source = listing.locate(settings.repo_id or device.default_model, settings.revision)
     plan = plan_source(source, settings, device, dtype)
     for each in plan.with_draft:
         _fetch(each.source, files.text_files(each.source.sizes, settings.trust_remote_code))
@@ -75,15 +75,17 @@ def plan_model(settings: Settings, device: Device, dtype: torch.dtype) -> Plan:
     return plan
 
 
-def plan_source(source: hub.Source, settings: Settings, device: Device, dtype: torch.dtype) -> Plan:
+def plan_source(
+    source: listing.Source, settings: Settings, device: Device, dtype: torch.dtype
+) -> Plan:
     draft = embedder = None
     if settings.draft_model:
         with _about("--draft-model"):
-            located = hub.locate(settings.draft_model, None, source.token)
+            located = listing.locate(settings.draft_model, None, source.token)
             draft = plan_source(located, draft_settings(settings), device, dtype)
     if settings.embedding_model:
         with _about("--embedding-model"):
-            located = hub.locate(settings.embedding_model, None, source.token)
+            located = listing.locate(settings.embedding_model, None, source.token)
             if not files.stored_bytes(located.sizes):
                 raise _no_model(located)
             names = files.weight_files(located.sizes, located.folder, None, True)
@@ -124,7 +126,7 @@ def _about(option: str) -> Iterator[None]:
 
 
 def _plan(
-    source: hub.Source,
+    source: listing.Source,
     settings: Settings,
     device: Device,
     dtype: torch.dtype,
@@ -144,7 +146,7 @@ def _plan(
         source.sizes, source.folder, settings.model_basename, not settings.safetensor
     )
     files.refuse_pointers(source.folder, names)
-    headers = hub.read_headers(source, names)
+    headers = listing.read_headers(source, names)
     footprint = Footprint.of(source, names, headers, config, quantized=reader is not None)
     limit, quantize = context_limit(config, settings.max_seq_len), settings.quantize == "4bit"
     fit = Fit(settings, config, footprint, limit, device, dtype, device.free_bytes(), quantize)
@@ -159,7 +161,7 @@ def _plan(
     )
 
 
-def _from_branches(main: hub.Source, make: _Planner) -> Plan:
+def _from_branches(main: listing.Source, make: _Planner) -> Plan:
     if not (branches := _branches(main)):
         raise _no_model(main)
     plan = _best(branches, make)
@@ -171,20 +173,20 @@ def _from_branches(main: hub.Source, make: _Planner) -> Plan:
     )
 
 
-def _branch_that_fits(source: hub.Source, make: _Planner) -> list[str]:
+def _branch_that_fits(source: listing.Source, make: _Planner) -> list[str]:
     with contextlib.suppress(ModelError):  # advice is no reason for another error
         if (branches := _branches(source)) and (other := _best(branches, make)).fit.holds():
             return [f"--revision {other.source.revision}"]
     return []
 
 
-def _best(branches: Sequence[hub.Source], make: _Planner) -> Plan:
+def _best(branches: Sequence[listing.Source], make: _Planner) -> Plan:
     """The most bits that leave a roomy context, or else the longest context."""
     plans, faults = [], []
     for branch in branches:
         try:
             plans.append(plan := make(branch))
-        except hub.DownloadError:
+        except failures.DownloadError:
             raise
         except ModelError as fault:  # such as a format that we do not read
             faults.append(fault)
@@ -196,9 +198,11 @@ def _best(branches: Sequence[hub.Source], make: _Planner) -> Plan:
     return max(plans, key=lambda plan: (plan.fit.context, not plan.quantize, -plan.fit.weights))
 
 
-def _branches(source: hub.Source) -> list[hub.Source]:
+def _branches(source: listing.Source) -> list[listing.Source]:
     """The repo's other branches that have weights, largest first."""
-    sized = [(files.stored_bytes(branch.sizes), branch) for branch in hub.other_branches(source)]
+    sized = [
+        (files.stored_bytes(branch.sizes), branch) for branch in listing.other_branches(source)
+    ]
     return [branch for size, branch in sorted(sized, key=lambda pair: -pair[0]) if size]
 
 
@@ -216,12 +220,12 @@ def _noting(plan: Plan, choice: str) -> Plan:
     return replace(plan, choices=(*plan.choices, choice))
 
 
-def _fetch(source: hub.Source, names: Sequence[str]) -> None:
-    hub.fetch(source, names)
+def _fetch(source: listing.Source, names: Sequence[str]) -> None:
+    downloads.fetch(source, names)
     files.refuse_pointers(source.folder, names)
 
 
-def _no_model(source: hub.Source) -> ModelError:
+def _no_model(source: listing.Source) -> ModelError:
     if source.outage:
         return source.outage
     where = (

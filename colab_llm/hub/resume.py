@@ -31,7 +31,7 @@ class Blob:
             for part in self._parts():
                 part.with_name(f"{self.sha256}.kept.incomplete").hardlink_to(part)
 
-    def finish(self, url: str, token: str | None, bar: Any) -> None:
+    def finish(self, url: str, token: str | bool | None, bar: Any) -> None:
         """Completes what was left, if anything. The client then finds the file in its cache."""
         if not self._parts():
             return

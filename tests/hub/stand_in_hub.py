@@ -16,6 +16,7 @@ from huggingface_hub import constants, file_download
 from huggingface_hub.utils import _http
 
 COMMIT = "c0ffee" + "0" * 34
+STALE_TOKEN = "hf_expired"
 LARGE = (".safetensors", ".gguf")
 
 
@@ -108,6 +109,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path.removeprefix("/api/models")
         if hub.status:
             return self.reply(hub.status)
+        if self.headers["Authorization"] == f"Bearer {STALE_TOKEN}":
+            return self.reply(401, X_Error_Message="Invalid credentials in Authorization header")
         if path == "/xet/token":
             access = {"X_Xet_Access_Token": "t", "X_Xet_Token_Expiration": 2**32}
             return self.reply(200, X_Xet_Cas_Url=f"{hub.url}/xet", **access)
@@ -142,7 +145,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def listing(self, files):
         self.server.may_list.wait()
-        self.answer([_entry(name, content) for name, content in files.items()])
+        entries = [_entry(name, content) for name, content in files.items()]
+        if self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
+            for entry in filter(lambda entry: entry["lfs"], entries):
+                entry["lfs"]["oid"] = "*" * 64
+        self.answer(entries)
 
     def file(self, name, content, commit):
         hub, content = self.server, getattr(content, "start", content)

@@ -9,8 +9,9 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from colab_llm.errors import ModelError
-from colab_llm.hub.client import download, fetch, locate
-from tests.hub.stand_in_hub import in_place_of_the_hub
+from colab_llm.hub.downloads import download, fetch
+from colab_llm.hub.listing import locate
+from tests.hub.stand_in_hub import STALE_TOKEN, in_place_of_the_hub
 from tests.local_engine import expected, job, run, start, tokens
 
 
@@ -45,7 +46,7 @@ def weights_of(source):
 
 def leave_free(monkeypatch, size):
     disk = SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=size))
-    monkeypatch.setattr("colab_llm.hub.client.shutil", disk)
+    monkeypatch.setattr("colab_llm.hub.downloads.shutil", disk)
 
 
 def interrupt_half_way():
@@ -99,7 +100,7 @@ def test_a_stalled_download_goes_on_and_one_that_stays_so_is_given_up(hub, monke
 def test_plain_http_takes_over_from_a_stalled_xet(hub, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
-    monkeypatch.setattr("colab_llm.hub.client.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("colab_llm.hub.downloads.STALL_SECONDS", 0.5)
     hub.has_stalled_xet = True
     assert weights_of(locate("team/model", None)) == hub.files["model.safetensors"]
     assert ("model.safetensors", 0) in hub.downloads and constants.HF_HUB_DISABLE_XET
@@ -126,7 +127,7 @@ def test_a_downloaded_model_starts_with_the_hub_away(hub):
 
 def test_a_silent_hub_is_given_up_on_even_with_the_small_files_cached(hub, monkeypatch):
     fetch(locate("team/model", None), ["config.json"])
-    monkeypatch.setattr("colab_llm.hub.client.LISTING_SECONDS", 0.2)
+    monkeypatch.setattr("colab_llm.hub.listing.LISTING_SECONDS", 0.2)
     hub.may_list.clear()
     with pytest.raises(ModelError, match=r"could not be downloaded \(TimeoutError\)"):
         start("team/model")
@@ -192,3 +193,38 @@ def test_a_newer_commit_that_was_only_listed_does_not_hide_the_downloaded_one(hu
     fetch(locate("team/model", None), ["config.json"])
     hub.go_away()
     assert start("team/model")[1].context == 512
+
+
+def test_a_public_model_comes_in_spite_of_a_stale_token(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", STALE_TOKEN)
+    assert weights_of(locate("team/model", None)) == hub.files["model.safetensors"]
+
+
+@pytest.mark.parametrize("repo_id", ["team/model", "team/private"])
+def test_a_stale_token_is_named_where_a_token_is_needed(hub, repo_id):
+    hub.token = "hf_right"
+    with pytest.raises(ModelError, match=r"token, which has expired.*HF_TOKEN") as refusal:
+        weights_of(locate(repo_id, None, STALE_TOKEN))
+    assert STALE_TOKEN not in str(refusal.value)
+
+
+def test_a_gated_repo_that_hides_its_hashes_is_said_to_be_gated(hub, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN")
+    hub.token, hub.files["m.gguf"] = "hf_right", b"x"
+    with pytest.raises(ModelError, match=r"is gated\. Accept its terms"):
+        download(locate("team/model", None), ["m.gguf"], print)
+
+
+@pytest.mark.parametrize("status", [None, 503])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("runs/my-modle", "runs/my-model"), ("./runs/My-Model", "runs/my-model"), ("runss", "runs")],
+)
+def test_a_mistyped_folder_is_said_to_be_no_folder(
+    hub, monkeypatch, tmp_path, status, typed, meant
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/my-model").mkdir(parents=True)
+    hub.status = status
+    with pytest.raises(ModelError, match=f"is not a folder. Did you mean {meant}"):
+        locate(typed, None)

@@ -15,7 +15,7 @@ from colab_llm.backends import manager as switch
 from colab_llm.backends.base import Status
 from colab_llm.errors import BusyError, ModelError, NotReadyError, SettingsError
 from colab_llm.generation import Text
-from colab_llm.hub import client as hub
+from colab_llm.hub import listing
 from colab_llm.server import Server
 from colab_llm.settings import Settings
 from colab_llm.tunnels import expiry
@@ -71,7 +71,7 @@ def loaded(monkeypatch, tmp_path):
     loaded = []
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     monkeypatch.setattr(switch, "open_backend", lambda settings, _: Model(settings, loaded))
-    monkeypatch.setattr(hub, "locate", locate)
+    monkeypatch.setattr(listing, "locate", locate)
     return loaded
 
 

@@ -20,8 +20,7 @@ from colab_llm.backends.launchers.llama_build import INSTALL, NAME, find_llama_s
 from colab_llm.backends.launchers.templates import without_template
 from colab_llm.backends.upstream.fleet import Facts, Fleet
 from colab_llm.errors import ModelError, ProgramError, SettingsError
-from colab_llm.hub import client as hub
-from colab_llm.hub import gguf
+from colab_llm.hub import downloads, gguf, listing
 from colab_llm.processes.child import output_of
 from colab_llm.settings import Settings
 
@@ -40,17 +39,19 @@ class Gpu:
     free: int
 
 
-def share_cache(tokens: int, trained: int, wanted: int | None) -> tuple[int, int]:
+def share_cache(
+    tokens: int, trained: int, wanted: int | None, slots: int = SLOTS
+) -> tuple[int, int]:
     """The slots, and the context of each, for a cache of about `tokens`.
 
     Each slot has a cache of its own. In a shared one, an overflow fails every open request.
     """
-    context = wanted or min(trained, max(_SHORT_CONTEXT, tokens // SLOTS // 256 * 256))
-    return max(1, min(SLOTS, tokens // context)), context
+    context = wanted or min(trained, max(_SHORT_CONTEXT, tokens // slots // 256 * 256))
+    return max(1, min(slots, tokens // context)), context
 
 
 class LlamaLauncher:
-    def __init__(self, settings: Settings, source: hub.Source, model_file: str | None) -> None:
+    def __init__(self, settings: Settings, source: listing.Source, model_file: str | None) -> None:
         self._settings, self._source, self._model_file = settings, source, model_file
         self._further = further_arguments(settings, _RESERVED)
 
@@ -65,11 +66,13 @@ class LlamaLauncher:
         header = await asyncio.to_thread(gguf.read_header, file)
 
         room = memory - chosen.size - _WORKING_BYTES if gpus else 0
-        tokens = max(room, _CPU_CACHE_BYTES) // max(header.token_bytes, 1)
+        room = max(room, _CPU_CACHE_BYTES)
+        most_slots = header.slots_in(room, SLOTS)
+        tokens = header.tokens_in(room, most_slots)
         tokens = min(tokens, settings.cache_tokens or tokens)
         stretch = settings.compress_pos_emb or 1
         longest = min(int(header.context * stretch), settings.cache_tokens or 2**31)
-        slots, facts.context = share_cache(tokens, longest, settings.max_seq_len)
+        slots, facts.context = share_cache(tokens, longest, settings.max_seq_len, most_slots)
         slots = settings.upstream_slots or slots
         if facts.context > header.context * stretch:
             raise SettingsError(
@@ -154,6 +157,6 @@ class LlamaLauncher:
             facts.status = Status("downloading", done)
 
         try:
-            await asyncio.to_thread(hub.download, self._source, chosen.files, report)
+            await asyncio.to_thread(downloads.download, self._source, chosen.files, report)
         finally:
             given_up.set()

@@ -98,16 +98,18 @@ class VllmLauncher:
 
     def _read_model(self, facts: Facts) -> tuple[str, str]:
         """Its id or folder, and its chat template. vLLM gets the weights, on each of its nodes."""
-        from colab_llm.hub import client as hub
+        from colab_llm.hub import downloads, listing
         from colab_llm.model.defaults import read_defaults
         from colab_llm.model.files import read_json
 
-        source = hub.locate(str(self._settings.repo_id), self._settings.revision, self._hub_token)
+        source = listing.locate(
+            str(self._settings.repo_id), self._settings.revision, self._hub_token
+        )
         if "config.json" not in source.sizes and "params.json" not in source.sizes:
             raise SettingsError(
                 f"{source.name} has no config.json for vLLM. For a GGUF model, drop --engine."
             )
-        hub.fetch(source, source.sizes.keys() & _TEXT_FILES)
+        downloads.fetch(source, source.sizes.keys() & _TEXT_FILES)
         facts.name, facts.sampling = source.name, read_defaults(source.folder).sampling
         jinja = source.folder / "chat_template.jinja"
         holders = [

@@ -12,7 +12,7 @@ import torch
 from colab_llm.engine.messages import Boot, Failed, Located, Progress
 from colab_llm.engine.worker.link import Link
 from colab_llm.errors import ColabLLMError, EngineError, SettingsError
-from colab_llm.hub import client as hub
+from colab_llm.hub import downloads
 from colab_llm.hub.plan import Plan, plan_model
 from colab_llm.kernels.device import Device
 from colab_llm.settings import Level
@@ -45,7 +45,9 @@ def _serve(link: Link, boot: Boot) -> None:
     downloaded = threading.Event()
     preparing = ThreadPoolExecutor(1).submit(_prepare, link, boot, level, plan, downloaded)
     for each in plan.with_draft:
-        hub.download(each.source, each.files, lambda done: link.say(Progress("downloading", done)))
+        downloads.download(
+            each.source, each.files, lambda done: link.say(Progress("downloading", done))
+        )
     downloaded.set()
     engine, ready = preparing.result().run(plan)
     from colab_llm.engine.worker import loop

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from colab_llm.engine.worker import self_tests
-from colab_llm.hub.client import Headers
+from colab_llm.hub.listing import Headers
 from colab_llm.hub.plan import Plan
 from colab_llm.kernels.backend import Kernels
 from colab_llm.kernels.linear_checks import Variant

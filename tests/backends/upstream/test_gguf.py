@@ -15,7 +15,6 @@ from colab_llm.backends.launchers import llama_build
 from colab_llm.backends.launchers.llama import LlamaLauncher, share_cache
 from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.errors import ColabLLMError, EngineError, ModelError
-from colab_llm.hub import client as hub
 from colab_llm.hub import gguf
 from colab_llm.settings import Settings
 from tests.backends.upstream import tiny_gguf
@@ -88,7 +87,7 @@ def test_a_cpu_only_build_on_a_gpu_machine_is_announced(tmp_path, monkeypatch, d
     tiny_gguf.write(tmp_path / "m.gguf")
     settings = Settings.parse(gpu_layers=7, compress_pos_emb=2)
     launcher, fleet = (
-        LlamaLauncher(settings, hub.locate(str(tmp_path), None), None),
+        LlamaLauncher(settings, listing.locate(str(tmp_path), None), None),
         Fleet(settings),
     )
     with pytest.raises(EngineError, match=r"--ctx-size 9216 .* --gpu-layers 7 .* --rope-scale 2"):
