@@ -1,5 +1,6 @@
 """A model's config.json, as transformers reads it, with the owner's options applied."""
 
+import copy
 import difflib
 from collections.abc import Iterator
 from pathlib import Path
@@ -183,6 +184,18 @@ def cache_bytes(config: PreTrainedConfig, tokens: int, dtype: torch.dtype) -> in
     return sum(rows) * pages_for(tokens) * PAGE * dtype.itemsize
 
 
+def _layer_config(text: Any, index: int, kind: str) -> Any:
+    if hasattr(text, "per_layer_config"):
+        return text.per_layer_config[index]
+    # Older transformers has none, and gives Gemma 4's global layers fields of their own.
+    layer = copy.copy(text)
+    if kind == "full_attention" and getattr(text, "global_head_dim", None):
+        layer.head_dim = text.global_head_dim
+        if text.attention_k_eq_v:
+            layer.num_key_value_heads = text.num_global_key_value_heads
+    return layer
+
+
 def _key_shapes(text: Any) -> Iterator[tuple[int, int]]:
     """The KV heads and their size, for each layer that stores keys."""
     storing = getattr(text, "num_hidden_layers", 0) - (
@@ -190,7 +203,7 @@ def _key_shapes(text: Any) -> Iterator[tuple[int, int]]:
     )
     kinds = getattr(text, "layer_types", None) or ["attention"] * storing
     for index, kind in enumerate(kinds[:storing]):
-        layer = text.per_layer_config[index]
+        layer = _layer_config(text, index, kind)
         heads = getattr(layer, "num_attention_heads", None)
         if not heads or kind in ("linear_attention", "mamba", "conv", "mlp", "moe"):
             continue

@@ -1,13 +1,11 @@
 """Plans for repos of real models' shapes, of which the stand-in Hub has only the headers."""
 
-import json
 import math
 import re
 from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from colab_llm.cli.plan import preview
 from colab_llm.errors import ModelError
@@ -15,55 +13,20 @@ from colab_llm.hub.gpus import GPUS, gpu_named
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
+from tests.hub.model_shapes import (
+    LLAMA2_13B,
+    LLAMA_8B,
+    MISTRAL_7B,
+    QWEN2_7B,
+    QWEN3_8B,
+    QWEN3_32B,
+    QWEN35_9B,
+    folder_of,
+    repo,
+    shaped,
+    shapes_of,
+)
 from tests.hub.stand_in_hub import Claimed, in_place_of_the_hub
-
-_FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-_FIELDS += " vocab_size max_position_embeddings head_dim"
-
-
-def shaped(family, *sizes):
-    return {"model_type": family, **dict(zip(_FIELDS.split(), sizes, strict=False))}
-
-
-QWEN3_8B = shaped("qwen3", 4096, 12288, 36, 32, 8, 151936, 40960, 128)
-QWEN3_32B = shaped("qwen3", 5120, 25600, 64, 64, 8, 151936, 40960, 128)
-QWEN2_7B = shaped("qwen2", 3584, 18944, 28, 28, 4, 152064, 32768)
-LLAMA_8B = shaped("llama", 4096, 14336, 32, 32, 8, 128256, 131072)
-LLAMA2_13B = shaped("llama", 5120, 13824, 40, 40, 40, 32000, 4096)
-MISTRAL_7B = shaped("mistral", 4096, 14336, 32, 32, 8, 32000, 32768) | {"sliding_window": None}
-QWEN35_9B = shaped("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320, 262144, 256)
-
-
-def shapes_of(config):
-    """transformers' own names and shapes."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    return {name: list(weight.shape) for name, weight in model.named_parameters()}
-
-
-def repo(config, method=None, bits=4, more=(), whole=None):
-    tensors = {}
-    for name, shape in (shapes_of(config) | dict(more)).items():
-        if method and len(shape) == 2 and ".layers." in name:
-            (n, k), module = shape, name.removesuffix(".weight")
-            tensors[f"{module}.qweight"] = "I32", [int(k * bits / 32), n]
-            tensors[f"{module}.qzeros"] = "I32", [k // 128, n // 8]
-            tensors[f"{module}.scales"] = "F16", [k // 128, n]
-        else:
-            tensors[name] = "BF16", shape
-    header, end = {}, 0
-    for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * int(dtype[-2:]) // 8
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    quantization = method and {"quant_method": method, "bits": bits, "group_size": 128}
-    return {
-        "config.json": json.dumps(
-            (whole or config) | {"quantization_config": quantization}
-        ).encode(),
-        "model.safetensors": Claimed(len(text).to_bytes(8, "little") + text, 8 + len(text) + end),
-        "tokenizer.json": json.dumps({"version": bits}).encode(),
-    }
 
 
 @pytest.fixture
@@ -178,16 +141,6 @@ def test_where_main_has_no_weights_the_best_branch_that_fits_is_taken(hub):
         printed("8GB")
     with pytest.raises(ModelError, match=r"too large.*fit: a GPU"):  # vLLM reads no EXL2
         plan(revision="4.0bpw", max_seq_len=32768)
-
-
-def folder_of(files, folder):
-    """With sparse files, which take no room."""
-    folder.mkdir()
-    for name, content in files.items():
-        with (folder / name).open("wb") as file:
-            file.write(getattr(content, "start", content))
-            file.truncate(getattr(content, "size", None))
-    return str(folder)
 
 
 def test_a_draft_model_takes_its_weights_and_its_cache_from_the_context(hub, tmp_path):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.once
 CHECKED_AT_LOAD = (*MATMUL_TOKENS, FUSED_TOKENS + 1)
 
 
-@pytest.mark.parametrize("capability", [75, 90])
+@pytest.mark.parametrize("capability", [75, pytest.param(90, marks=pytest.mark.slow)])
 def test_kernels_compile_to_tensor_core_code_that_fits_a_t4(capability):
     command = [sys.executable, "-m", "tests.kernels.compile_offline", str(capability)]
     printed = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])

@@ -4,7 +4,8 @@ Kernels are compiled for sm75 and their PTX is emulated (`driver`, `ptx`). Tenso
 obey CUDA's rules (`tensors`, `stream`), their bytes are counted (`memory`), and graphs replay what
 they recorded (`graphs`). torch's own CUDA kernels are not run: their CPU versions are.
 
-Tests ask for it through the fixtures `gpu`, `t4` and `t4_engines` of tests/conftest.py.
+Tests ask for it through the fixtures `gpu`, `t4` and `t4_engines` of tests/conftest.py. For
+models of full size, `hollow` only counts.
 """
 
 import os

@@ -20,7 +20,8 @@ NAME, CAPABILITY, MULTIPROCESSORS = "Tesla T4", (7, 5), 40
 
 
 class SimulatedT4:
-    current = None
+    current = None  # the one that is plugged in
+    computes = True
 
     def __init__(self, total_bytes=T4_BYTES, faults=()):
         self.memory, self.stream, self.faults = Memory(total_bytes), Stream(), set(faults)
@@ -32,7 +33,7 @@ class SimulatedT4:
         else:
             self.memory.allocate(storage_of(tensor), self.memory.default_pool)
 
-    def run_operation(self, name, function, args, kwargs):
+    def run_operation(self, function, args, kwargs):
         return function(*args, **kwargs)
 
     def launch(self, build, grid, arguments):

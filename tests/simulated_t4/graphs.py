@@ -39,7 +39,7 @@ class Graph:
         self.pool.graphs.add(self)
         t4.stream.capturing = self
         try:
-            with _Recording(self):
+            with _Recording(self) if t4.computes else contextlib.nullcontext():
                 yield
         finally:
             t4.stream.capturing = None
@@ -60,7 +60,7 @@ class Graph:
         self._work.append((function, tree_map_only(torch.Tensor, address, operands), is_kernel))
 
     def replay(self):
-        if "stale graph" in self._t4.faults:
+        if "stale graph" in self._t4.faults or not self._t4.computes:
             return
         with torch._C.DisableTorchFunction():
             for graph in self.pool.graphs:  # they share their memory, results included

@@ -64,10 +64,11 @@ class CudaTensors(TorchFunctionMode):
                 kwargs["device"] = CPU
         if not on_device:
             return function(*args, **kwargs)
-        if name in _MATMULS and all(t.dtype == torch.half for t in given):
-            function = function if self._stream.capturing else _in_float32(function)
-        result = self._t4.run_operation(name, function, args, kwargs)
-        if "empty" in name and isinstance(result, Tensor) and not self._stream.capturing:
+        computes = self._t4.computes and not self._stream.capturing
+        if computes and name in _MATMULS and all(t.dtype == torch.half for t in given):
+            function = _in_float32(function)
+        result = self._t4.run_operation(function, args, kwargs)
+        if computes and "empty" in name and isinstance(result, Tensor):
             spoil(result)
         return self._place(result)
 
@@ -111,7 +112,7 @@ class CudaTensors(TorchFunctionMode):
         if str(where) == "meta" or not (to_device or was_on_device):
             return tensor.to(device=where, **kwargs)
         if to_device and was_on_device:
-            return self._place(self._t4.run_operation("to", Tensor.to, (tensor,), kwargs))
+            return self._place(self._t4.run_operation(Tensor.to, (tensor,), kwargs))
         result = torch.empty_like(tensor, dtype=kwargs.get("dtype"))
         result = self._place(result) if to_device else _pinned(result)
         return self._copy_across(result, tensor, non_blocking)
@@ -124,7 +125,7 @@ class CudaTensors(TorchFunctionMode):
             self._stream.copy_later(target, source.clone())
             return target
         self._stream.forbid_in_capture("a copy from the host")
-        return self._t4.run_operation("copy_", Tensor.copy_, (target, source), {})
+        return self._t4.run_operation(Tensor.copy_, (target, source), {})
 
     def _place(self, result):
         for tensor in tensors_in(result):

@@ -1,0 +1,77 @@
+"""Repos of real models' shapes, whose weight files have a header and nothing else."""
+
+import json
+import math
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.hub.stand_in_hub import Claimed
+
+_FIELDS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+_FIELDS += " vocab_size max_position_embeddings head_dim"
+_TIED = {"tie_word_embeddings": True}
+
+
+def shaped(family, *sizes):
+    return {"model_type": family, **dict(zip(_FIELDS.split(), sizes, strict=False))}
+
+
+QWEN3_8B = shaped("qwen3", 4096, 12288, 36, 32, 8, 151936, 40960, 128)
+QWEN3_4B = shaped("qwen3", 2560, 9728, 36, 32, 8, 151936, 40960, 128) | _TIED
+QWEN3_14B = shaped("qwen3", 5120, 17408, 40, 40, 8, 151936, 40960, 128)
+QWEN3_32B = shaped("qwen3", 5120, 25600, 64, 64, 8, 151936, 40960, 128)
+QWEN2_7B = shaped("qwen2", 3584, 18944, 28, 28, 4, 152064, 32768)
+LLAMA_8B = shaped("llama", 4096, 14336, 32, 32, 8, 128256, 131072)
+LLAMA2_13B = shaped("llama", 5120, 13824, 40, 40, 40, 32000, 4096)
+MISTRAL_7B = shaped("mistral", 4096, 14336, 32, 32, 8, 32000, 32768) | {"sliding_window": None}
+QWEN35_9B = shaped("qwen3_5_text", 4096, 12288, 32, 16, 4, 248320, 262144, 256)
+SMOLLM2 = shaped("llama", 576, 1536, 30, 9, 3, 49152, 8192) | _TIED
+GEMMA3_12B = shaped("gemma3_text", 3840, 15360, 48, 16, 8, 262208, 131072, 256)
+GEMMA3_12B |= {"sliding_window": 1024}
+GEMMA4_12B = shaped("gemma4_unified_text", 3840, 15360, 48, 16, 8, 262144, 262144, 256)
+GEMMA4_12B |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
+GEMMA4_12B |= {"final_logit_softcapping": 30.0}
+
+
+def shapes_of(config):
+    """transformers' own names and shapes."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    stored, held = set(model.state_dict()), [*model.named_parameters(), *model.named_buffers()]
+    return {name: list(each.shape) for name, each in held if name in stored}
+
+
+def repo(config, method=None, bits=4, more=(), whole=None):
+    tensors = {}
+    for name, shape in (shapes_of(config) | dict(more)).items():
+        if method and len(shape) == 2 and ".layers." in name:
+            (n, k), module = shape, name.removesuffix(".weight")
+            tensors[f"{module}.qweight"] = "I32", [int(k * bits / 32), n]
+            tensors[f"{module}.qzeros"] = "I32", [k // 128, n // 8]
+            tensors[f"{module}.scales"] = "F16", [k // 128, n]
+        else:
+            tensors[name] = "BF16", shape
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * int(dtype[-2:]) // 8
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    quantization = method and {"quant_method": method, "bits": bits, "group_size": 128}
+    return {
+        "config.json": json.dumps(
+            (whole or config) | {"quantization_config": quantization}
+        ).encode(),
+        "model.safetensors": Claimed(len(text).to_bytes(8, "little") + text, 8 + len(text) + end),
+        "tokenizer.json": json.dumps({"version": bits}).encode(),
+    }
+
+
+def folder_of(files, folder):
+    """With sparse files, which take no room."""
+    folder.mkdir()
+    for name, content in files.items():
+        with (folder / name).open("wb") as file:
+            file.write(getattr(content, "start", content))
+            file.truncate(getattr(content, "size", None))
+    return str(folder)

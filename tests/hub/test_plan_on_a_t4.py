@@ -1,0 +1,94 @@
+"""The plan, made before the download, against the bytes that a start takes on the simulated T4."""
+
+import math
+import re
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from colab_llm.errors import ModelError
+from colab_llm.hub.plan import plan_model
+from colab_llm.kernels.device import Device
+from colab_llm.model import checkpoint
+from colab_llm.notebook.models import SUGGESTED
+from colab_llm.settings import Settings
+from tests.conftest import HAS_GPU
+from tests.hub import model_shapes as shapes
+from tests.local_engine import start_on_gpu
+
+pytest.importorskip("triton")
+from tests.simulated_t4.hollow import HollowT4, hollow_tensor
+
+pytestmark = [pytest.mark.once, pytest.mark.skipif(HAS_GPU, reason="it needs the simulated T4")]
+# By a part of the suggested repo's name. All are written as GPTQ, whatever their real format.
+SHAPES = {
+    "Qwen3-8B": shapes.QWEN3_8B,
+    "Qwen3-4B": shapes.QWEN3_4B,
+    "Qwen3-14B": shapes.QWEN3_14B,
+    "Qwen2.5": shapes.QWEN2_7B,
+    "Llama-3.1-8B": shapes.LLAMA_8B,
+    "Mistral-7B": shapes.MISTRAL_7B,
+    "Qwen3.5-9B": shapes.QWEN35_9B,
+    "gemma-4-12B": shapes.GEMMA4_12B,
+    "SmolLM2": shapes.SMOLLM2,
+}
+
+
+class HollowFile:
+    """A safetensors file of which only the header is read."""
+
+    def __init__(self, *args, **kwargs):
+        opened = safe_open(*args, **kwargs)
+        self.keys, self.get_slice = opened.keys, opened.get_slice
+
+    def get_tensor(self, name):
+        header = self.get_slice(name)
+        dtype = {"I32": torch.int32, "F16": torch.half, "BF16": torch.bfloat16}[header.get_dtype()]
+        with torch._C.DisableTorchFunction():
+            return hollow_tensor(header.get_shape(), dtype)
+
+
+@pytest.fixture
+def hollow_t4(monkeypatch):
+    monkeypatch.setattr(checkpoint, "safe_open", HollowFile)
+    monkeypatch.setattr(checkpoint, "PIECE", math.inf)
+    with HollowT4().plugged_in() as t4:
+        yield t4
+
+
+def written(shape, folder):
+    return shapes.folder_of(shapes.repo(shape, (shape["hidden_size"] > 1000 and "gptq") or None), folder / "model")
+
+
+def planned(folder, **options):
+    settings = Settings.parse(repo_id=folder, **options)
+    return plan_model(settings, Device.select("cuda"), torch.float16).fit
+
+
+def test_each_suggested_model_has_a_shape_here():
+    assert [name for name in SUGGESTED if not any(part in name for part in SHAPES)] == []
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x == "Qwen3-8B" else pytest.mark.slow) for x in SHAPES]
+)
+def test_the_cache_is_as_large_as_planned_and_not_much_larger(hollow_t4, tmp_path, name):
+    folder = written(SHAPES[name], tmp_path)
+    fit = planned(folder)
+    engine, ready = start_on_gpu(folder, cache_tokens=None)
+    cache = sum(layer.nbytes for layer in set(engine.runner.cache.pages))
+    print("\nRESULT", name, "room", fit.room/1e6, "cache", cache/1e6, fit.context, ready.context, "weights", fit.weights/1e6, (hollow_t4.memory.allocated-cache)/1e6, "free", fit.free/1e6, "working", (fit.free-fit.weights-(cache + 64*engine.runner.decoder.state_bytes)/.9)/1e6, engine.runner.decoder.state_bytes)
+    assert ready.context >= fit.context
+    assert fit.room <= cache < fit.room + 0.5e9
+
+
+@pytest.mark.slow
+def test_the_context_that_a_refusal_advises_is_served(hollow_t4, tmp_path):
+    folder = written(shapes.GEMMA3_12B, tmp_path)
+    hollow_t4.memory.total -= hollow_t4.memory.free - planned(folder).weights - 2_100_000_000
+    with pytest.raises(ModelError) as refusal:
+        planned(folder, max_seq_len=8192)
+    advised = int(re.search(r"--max-seq-len (\d+)", str(refusal.value))[1])
+    _, ready = start_on_gpu(folder, max_seq_len=advised, cache_tokens=None)
+    assert ready.context == advised > 2048
