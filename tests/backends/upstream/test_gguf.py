@@ -80,8 +80,8 @@ def test_slots_are_given_up_before_the_context_falls_below_4096():
 )
 def test_a_cpu_only_build_on_a_gpu_machine_is_announced(tmp_path, monkeypatch, devices, note):
     script(tmp_path / "nvidia-smi", "echo 'GPU 0: Tesla T4'")
-    listing = f"[ $1 = --list-devices ] && echo 'Available devices:\n{devices}' && exit"
-    script(tmp_path / "llama-server", f'{listing}; echo "error: $*"')
+    lister = f"[ $1 = --list-devices ] && echo 'Available devices:\n{devices}' && exit"
+    script(tmp_path / "llama-server", f'{lister}; echo "error: $*"')
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     tiny_gguf.write(tmp_path / "m.gguf")
