@@ -163,7 +163,7 @@ def _branch_commits(repo_id: str, token: HubToken) -> dict[str, str]:
 def _header(source: Source, name: str) -> dict[str, StoredTensor]:
     if source.missing([name]):
         ask = HfApi(token=source.token).parse_safetensors_file_metadata
-        found = ask(source.name, name, revision=source.folder.name, timeout=LISTING_SECONDS)
+        found = _in_time(lambda: ask(source.name, name, revision=source.folder.name))
         entries = {key: vars(tensor) for key, tensor in found.tensors.items()}
     else:
         with (source.folder / name).open("rb") as file:

@@ -58,7 +58,8 @@ class _Hollow(TorchDispatchMode):
             return operation(*args, **kwargs)
         large = any(map(_is_large, tensors_in([args, kwargs])))
         if operation._schema.is_mutable:
-            return kwargs.get("out", args[0]) if large else operation(*args, **kwargs)
+            written = kwargs.get("out", args[0]) if operation._schema.returns else None
+            return written if large else operation(*args, **kwargs)
         if name in _ANSWERS:
             return _ANSWERS[name] if large else operation(*args, **kwargs)
         by_mask = name != "index" or any(each.dtype == torch.bool for each in tensors_in(args[1]))
