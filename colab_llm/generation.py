@@ -24,6 +24,8 @@ class Sampling:
     presence_penalty: float = 0.0  # this and the next count the output alone
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    suppress_tokens: tuple[int, ...] = ()  # never chosen, unless a grammar allows nothing else
+    begin_suppress_tokens: tuple[int, ...] = ()  # likewise, for an answer's first token
     seed: int | None = None
     ignore_eos: bool = False
 

@@ -20,7 +20,7 @@ class Prompt:
     opens_thinking: bool = False
     grammar: str | None = None  # for llguidance, and known to compile: the output is held to it
     end_tokens: frozenset[int] = frozenset()  # beside the model's own
-    stops: tuple[str, ...] = ()  # the prompt format's
+    stops: tuple[str, ...] = ()  # the prompt format's, and the model's own
     tags: ThinkingTags | None = None  # if the answer may start with thinking
     channels: Channels | None = None  # if the answer comes in those, in place of `tags`
     # Of the tool calls that the answer may hold. The prompt asks for the first.
@@ -38,7 +38,9 @@ class Prompts:
         thinking: bool,  # where a request does not say
         template: ChatTemplate | None = None,
         raw_format: str | None = None,  # likewise
+        stop_strings: tuple[str, ...] = (),  # the model's own
     ) -> None:
+        self._stop_strings = stop_strings
         self.vocabulary, self.context, self.model_tokens = vocabulary, context, model_tokens
         self._thinking, self._raw_format = thinking, raw_format
         self._chats = template
@@ -65,7 +67,8 @@ class Prompts:
         self._require_known(prompt.tokens, param)
         self._require_known(request.sampling.logit_bias, "logit_bias")
         ends = frozenset(token for token in prompt.end_tokens if token < self.model_tokens)
-        return self._constrained(request, replace(prompt, end_tokens=ends))
+        stops = prompt.stops + self._stop_strings
+        return self._constrained(request, replace(prompt, end_tokens=ends, stops=stops))
 
     def tokenize(self, prompt: Chat | str) -> tuple[int, ...]:
         if isinstance(prompt, Chat):
@@ -164,7 +167,7 @@ class Prompts:
         if not (request.constraint or is_forced(request)):
             return prompt
         tags = prompt.tags if prompt.opens_thinking or self._may_think(prompt) else None
-        style = prompt.styles[0] if prompt.styles else None
+        style = next((each for each in prompt.styles if each.family != "declared"), None)
         thinking = prompt.channels or tags
         grammar = grammar_for(request, self.vocabulary, style, thinking, prompt.opens_thinking)
         return replace(prompt, grammar=grammar, stops=(), tags=tags, starts_text=False)

@@ -12,6 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from colab_llm.chat import history
 from colab_llm.chat.calls import styles
+from colab_llm.chat.calls.response_template import declared_style
 from colab_llm.chat.calls.styles import CallStyle
 from colab_llm.chat.formats import NAMES, PromptFormat, for_repo
 from colab_llm.chat.thinking import ALL_TAGS, THINK, channels_in
@@ -61,7 +62,13 @@ class ChatTemplate:
         if not (loop := self._probe_tool_loop()):  # DeepSeek's take the arguments as a string
             self._arguments_as_text = True
             loop = self._probe_tool_loop()
+            self._arguments_as_text = bool(loop)
         written = styles.style_in(loop, "probe")
+        if loop and not written:
+            with contextlib.suppress(Exception):  # a template's own
+                written = declared_style(
+                    vocabulary, lambda turn: self._apply([Message("user", "x"), turn], cue=False)
+                )
         self.trained_styles = styles.trained_styles(written, vocabulary.added)
         self._style = written if "probed tool" in loop and "probed result" in loop else None
         # Gemma 4's template moves the text before a call to after its result, and ends the turn.

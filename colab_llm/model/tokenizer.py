@@ -61,7 +61,17 @@ def _read(folder: Path, copy: Path, trusted: bool) -> Any:
     # transformers no longer reads this setting where there is a tokenizer.json.
     if config.get("add_bos_token") and tokenizer.bos_token and not tokenizer.encode(""):
         tokenizer.add_bos_token = True
+    tokenizer.chat_template = tokenizer.chat_template or _processors_template(folder)
     return tokenizer
+
+
+def _processors_template(folder: Path) -> str | None:
+    """Multimodal repos may keep theirs where only transformers' processor looks."""
+    for name in ("chat_template.json", "processor_config.json"):
+        template = read_json(folder / name).get("chat_template")
+        if template and isinstance(template, str):
+            return template
+    return None
 
 
 def _copy_without_boms(folder: Path, copy: Path) -> None:

@@ -31,7 +31,13 @@ _CALLS = {
     "gemma": "<|tool_call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments | items %}"
     '{{ k }}:<|"|>{{ v }}<|"|>{% endfor %}}<tool_call|>',
 }
-TEMPLATES = {name: _TURNS.replace("CALL", call, 1) for name, call in _CALLS.items()}
+
+
+def template_writing(call):
+    return _TURNS.replace("CALL", call, 1)
+
+
+TEMPLATES = {name: template_writing(call) for name, call in _CALLS.items()}
 TEMPLATES["no tools"] = (
     "{% for m in messages %}<|im_start|>{{ m.role + ' ' + m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant {% endif %}"

@@ -200,3 +200,12 @@ def test_a_folder_with_no_tokenizer_is_refused(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     with pytest.raises(ModelError, match="tokenizer"):
         Vocabulary.load(tmp_path, False)
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_only_a_processor_would_find_is_used(prompts, tiny, tmp_path, name):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    source = (folder / "chat_template.jinja").read_text("utf-8")
+    (folder / "chat_template.jinja").unlink()
+    (folder / name).write_text(json.dumps({"chat_template": source}), "utf-8-sig")
+    assert prompts_of(Vocabulary.load(folder, False)).encode(chat()) == prompts.encode(chat())

@@ -1,5 +1,6 @@
 """Tools on their way into a prompt, and calls and thinking on their way out."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
@@ -21,6 +22,7 @@ from tests.chat.families import (
     family,
     prompts_of,
     shown,
+    template_writing,
     text_of,
     vocabulary,
 )
@@ -155,3 +157,39 @@ def test_a_model_whose_template_writes_no_calls_is_read_in_the_syntax_of_its_tok
     prompts = prompts_of(vocabulary(TEMPLATES["no tools"], special=tags))
     events = answered(prompts, Request(ASK), '[weather(city="Oslo")]'.join(tags))
     assert calls_of(events) == [("weather", {"city": "Oslo"})]
+
+
+def self_describing():
+    """A family that we have never seen, whose tokenizer says how to read its answers."""
+    pairs = "{% for k, v in f.arguments | items %}({{ k }}={{ v }}){% endfor %}"
+    written = "<|run|>{{ f.name }}:" + pairs + "<|ran|>"
+    words = vocabulary(template_writing(written), special=["<|run|>", "<|ran|>"])
+    field = {
+        "open_pattern": r"<\|run\|>(?P<name>\w+):",
+        "close": "<|ran|>",
+        "repeats": True,
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"\((?P<key>\w+)=(?P<value>.*?)\)"},
+        "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+    }
+    words.tokenizer.response_template = {
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {"tool_calls": field, "content": {"close": "<|im_end|>", "content": "text"}},
+    }
+    return prompts_of(words)
+
+
+def test_an_unknown_syntax_is_read_by_the_models_response_template():
+    prompts = self_describing()
+    if "tools" in inspect.signature(prompts.vocabulary.tokenizer.parse_response).parameters:
+        written = "<|run|>weather:(city=Oslo)<|ran|>"
+    else:  # transformers before 5.15
+        written = HERMES_CALL
+    assert ("You can call" in shown(prompts, Request(ASK))) == (written == HERMES_CALL)
+    events = answered(prompts, Request(ASK), f"Wait.{written}")
+    assert (text_of(events, Text), calls_of(events)) == ("Wait.", [("weather", {"city": "Oslo"})])
+
+
+def test_a_value_that_a_response_template_would_cut_makes_no_call():
+    events = answered(self_describing(), Request(ASK), "<|run|>weather:(city=Oslo (N) east)<|ran|>")
+    assert not calls_of(events) and "Oslo (N) east" in text_of(events, Text)

@@ -45,7 +45,7 @@ class _ModelText:
     def __init__(self, located: Located, chosen: PromptFormat | None, settings: Settings) -> None:
         self.name, self.folder = located.name, located.folder.absolute()
         self.defaults = read_defaults(self.folder)
-        self.notes = located.notes
+        self.notes = located.notes + self.defaults.notes
         self.loaded = asyncio.get_running_loop().run_in_executor(
             None, self._load, chosen, settings.trust_remote_code
         )
@@ -151,9 +151,9 @@ class LocalBackend:
                             jobs.deliver(message)
                         case Located(_, at) if self._text and self._text.folder == at.absolute():
                             text = self._text
-                        case Located(notes=notes):
+                        case Located():
                             text = self._text = _ModelText(message, chosen, self._settings)
-                            self._note(notes)
+                            self._note(text.notes)
                         case Progress(stage, done):
                             text.raise_if_unreadable()
                             if stage == "loading":
@@ -195,6 +195,7 @@ class LocalBackend:
             settings.thinking,
             template,
             settings.raw_prompt_format,
+            defaults.stop_strings,
         )
         jobs = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings)
         info = ModelInfo(

@@ -67,6 +67,7 @@ def template_fields(chat: Chat) -> dict[str, Any]:
 
 def openai_body(request: Request, model: str) -> dict[str, Any]:
     sampling, prompt, logprobs = request.sampling, request.prompt, request.logprobs
+    biases = {**sampling.logit_bias, **dict.fromkeys(sampling.suppress_tokens, -100)}
     body: dict[str, Any] = {
         "model": model,
         "stream": True,
@@ -77,7 +78,7 @@ def openai_body(request: Request, model: str) -> dict[str, Any]:
         "seed": sampling.seed,
         "presence_penalty": sampling.presence_penalty or None,
         "frequency_penalty": sampling.frequency_penalty or None,
-        "logit_bias": {str(token): bias for token, bias in sampling.logit_bias.items()} or None,
+        "logit_bias": {str(token): bias for token, bias in biases.items()} or None,
         "stop": request.stop or None,
     }
     if isinstance(prompt, Chat):

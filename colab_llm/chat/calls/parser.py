@@ -127,29 +127,30 @@ class CallParser:
     def _calls(self, style: CallStyle) -> Waits[None]:
         """From an opener to its closer."""
         cursor = self._cursor
+        if style.read_whole:
+            pieces: list[str] = []
+            yield from cursor.until([], pieces.append)
+            calls = [] if self._cut else style.read_whole("".join(pieces), self._tools)
+            if not calls:
+                raise MalformedCallError
+            self._add_whole([CallPiece(call.arguments, call.name) for call in calls])
+            return
         cursor.read(len(style.opener))
         if not style.brackets:
             yield from self._call(style)
-            if style.closer:
-                yield from self._end_tagged_call(style)
-            else:
-                yield from self._end_untagged_call(style)
+            yield from self._end_call(style)
             return
         opening, closing = style.brackets
         yield from cursor.expect(opening)
         while True:
             yield from self._call(style)
             separator = yield from cursor.run(_SEPARATORS)
-            is_last = not cursor.text or (yield from cursor.peek(closing, style.closer))
-            if not (is_last or separator):
-                raise MalformedCallError
-            if is_last:
+            if not cursor.text or (yield from cursor.peek(closing, style.closer)):
                 yield from cursor.take(closing)
-                if style.closer:
-                    yield from self._end_tagged_call(style)
-                else:
-                    yield from self._end_untagged_call(style)
+                yield from self._end_call(style)
                 return
+            if not separator:
+                raise MalformedCallError
             self._complete()
             if self.done:
                 return
@@ -159,6 +160,9 @@ class CallParser:
         if style.family == "json":
             return self._json_call(style.closer)
         return self._python_call() if style.family == "python" else self._named_call(style)
+
+    def _end_call(self, style: CallStyle) -> Waits[None]:
+        return self._end_tagged_call(style) if style.closer else self._end_untagged_call(style)
 
     def _end_tagged_call(self, style: CallStyle) -> Waits[None]:
         cursor = self._cursor
@@ -273,7 +277,7 @@ class CallParser:
 
     def _fenced_calls(self) -> Waits[bool]:
         """Offered tools' calls in code fences, if they end the answer. Others are examples."""
-        cursor, calls = self._cursor, list[str | CallPiece]()
+        cursor, calls = self._cursor, list[CallPiece]()
         cursor.mark()
         while (yield from cursor.take(_FENCE)):
             yield from cursor.take("json", "JSON")
@@ -284,14 +288,13 @@ class CallParser:
             yield from cursor.skip_space()
             if not cursor.text and not self._cut:
                 cursor.commit()
-                self._found += calls if self._parallel else calls[:1]
-                self.calls += len(calls)
+                self._add_whole(calls)
                 return True
         cursor.rewind()
         return False
 
-    def _fenced_call(self) -> Waits[list[str | CallPiece]]:
-        """Up to the end of the fence. Empty unless it holds calls and nothing else."""
+    def _fenced_call(self) -> Waits[list[CallPiece]]:
+        """Up to the end of the fence. Empty unless it holds a call and nothing else."""
         cursor, pieces = self._cursor, list[str]()
         try:
             yield from cursor.expect("{")
@@ -307,8 +310,8 @@ class CallParser:
             return []
         call = f"{{{key}: {''.join(pieces)}}}"
         match CallParser([LLAMA], self._tools, True).feed(call, last=True):
-            case [CallPiece(arguments)] as parts if MALFORMED not in arguments:
-                return parts
+            case [CallPiece(arguments) as piece] if MALFORMED not in arguments:
+                return [piece]
         return []
 
     def _say(self, text: str) -> None:
@@ -323,6 +326,10 @@ class CallParser:
         self.calls += 1
         self._is_open, self._space = True, ""
         self._found.append(CallPiece("{", name))
+
+    def _add_whole(self, calls: list[CallPiece]) -> None:
+        self._found += calls if self._parallel else calls[:1]
+        self.calls += len(calls)
 
     def _complete(self) -> None:
         self._argue("}")

@@ -3,11 +3,12 @@
 # ruff: noqa: RUF001  (DeepSeek's tokens have full-width bars)
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from colab_llm.chat.calls.values import GEMMA_QUOTE
+from colab_llm.generation import Tool, ToolCall
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,11 @@ class CallStyle:
     Under a grammar the arguments are JSON in every style. Left alone, the model writes by `family`:
     - json: one object that holds the name and the arguments;
     - named: the name, and then JSON or the `parameters` tags;
-    - python: `name(key=value)`.
+    - python: `name(key=value)`;
+    - declared: whatever `read_whole` reads, from the opener to the end of the answer.
     """
 
-    family: Literal["json", "named", "python"]
+    family: Literal["json", "named", "python", "declared"]
     opener: str
     head: str
     tail: str
@@ -42,6 +44,7 @@ class CallStyle:
     parameters: ParameterTags | None = None
     tags: tuple[str, ...] = ()  # others that the parser must see, where they are control tokens
     ends: tuple[str, ...] = ()  # tokens that hand over to the tools
+    read_whole: Callable[[str, Sequence[Tool]], list[ToolCall]] | None = None
 
     @property
     def markup(self) -> str:
@@ -180,6 +183,8 @@ def trained_styles(native: CallStyle | None, added_tokens: Container[str]) -> tu
     """Those that a model may write, whichever it is shown. Some templates write no call at all."""
     if native is QWEN_XML:
         return native, _QWEN_UNTAGGED, HERMES
+    if native and native.family == "declared":  # no grammar is known for it
+        return native, PLAIN
     if native:
         return (native,)
     by_token = (LFM, OLMO, DEEPSEEK_3, DEEPSEEK_3_1, MISTRAL_LIST, MISTRAL)

@@ -11,6 +11,7 @@ from colab_llm.engine.sequence import Sequence
 from colab_llm.engine.transfer import send
 
 _Entries = tuple[npt.NDArray[np.int64], npt.NDArray[np.float64]]  # places in the logits, values
+_SUPPRESSED = -1e9  # finite, so that a grammar which allows no other token still has one
 
 
 def penalize(logits: Tensor, sequences: list[Sequence]) -> None:
@@ -29,6 +30,12 @@ def penalize(logits: Tensor, sequences: list[Sequence]) -> None:
             shifts.append((start + tokens, -cost))
         if bias := sampling.logit_bias:
             shifts.append((start + np.array(list(bias)), np.array(list(bias.values()), float)))
+        banned = sampling.suppress_tokens
+        if not sequence.generated:
+            banned += sampling.begin_suppress_tokens
+        if banned:
+            tokens = np.array([token for token in banned if 0 <= token < logits.shape[1]], np.int64)
+            shifts.append((start + tokens, np.full(len(tokens), _SUPPRESSED)))
     flat, join = logits.view(-1), partial(_join, device=logits.device)
     if factors:
         places, factor_of = join(factors)

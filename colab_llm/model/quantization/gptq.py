@@ -1,8 +1,7 @@
 """GPTQ at 2, 3, 4 and 8 bits, as AutoGPTQ and GPTQModel write it, and in Marlin's layout."""
 
-import contextlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,6 +25,17 @@ WIDTHS = (2, 3, 4, 8)
 SAMPLED_MODULES, SAMPLED_OUTPUTS = 8, 256  # to check the label of v1 or v2
 
 
+class _StoredModule(NamedTuple):
+    words: Tensor  # [K * bits / 32, N]
+    scale: Tensor  # [groups, N]
+    zeros: Tensor  # [groups, N * bits / 32]
+    group_of: Tensor  # [K]
+    bits: int
+
+
+_Samples = dict[tuple[str, int, int], _StoredModule]  # by name, N and K
+
+
 class Gptq:
     def __init__(self, config: Mapping[str, Any]) -> None:
         layout = word(config, "checkpoint_format", "format") or "gptq"
@@ -39,9 +49,11 @@ class Gptq:
         if config.get("rotation"):
             raise unsupported("GPTQ on rotated weights")
         self._labelled_v1 = layout != "gptq_v2"
-        self._is_v1: WeakKeyDictionary[Checkpoint, bool] = WeakKeyDictionary()
+        # Whether each is v1, with the modules that were loaded to tell, until they are asked for.
+        self._versions: WeakKeyDictionary[Checkpoint, tuple[bool, _Samples]] = WeakKeyDictionary()
         self._symmetric = word(config, "sym") == "true"
-        self._shuffled = word(config, "desc_act") == "true" != word(config, "static_groups")
+        act_order = word(config, "desc_act") == "true"
+        self._shuffled = act_order and word(config, "static_groups") != "true"
         self._group = config.get("group_size")
 
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
@@ -50,27 +62,39 @@ class Gptq:
     def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
         if f"{module}.B" in checkpoint:
             return _read_marlin(checkpoint, module, n, k)
-        if checkpoint not in self._is_v1:
-            self._is_v1[checkpoint] = self._labelled_v1 != self._is_mislabelled(checkpoint)
-        return self._read(checkpoint, module, n, k, self._is_v1[checkpoint], n)
+        if checkpoint not in self._versions:
+            samples = self._load_samples(checkpoint)
+            is_v1 = self._labelled_v1 != self._is_mislabelled(samples.values())
+            self._versions[checkpoint] = is_v1, samples
+        is_v1, samples = self._versions[checkpoint]
+        stored = samples.pop((module, n, k), None) or self._load(checkpoint, module, n, k)
+        return self._decode(stored, is_v1, n)
 
-    def _is_mislabelled(self, checkpoint: Checkpoint) -> bool:
+    def _load_samples(self, checkpoint: Checkpoint) -> _Samples:
         names = sorted(name for name in checkpoint.names if name.endswith(".qweight"))
-        samples, other = [], not self._labelled_v1
-        with contextlib.suppress(ModelError, ValueError, ZeroDivisionError):  # `read` explains them
+        samples: _Samples = {}
+        try:
             for name in names[:: len(names) // SAMPLED_MODULES + 1]:
                 module, (words, n) = name.removesuffix(".qweight"), checkpoint.shape(name)
                 _, zero_words = checkpoint.shape(f"{module}.qzeros")
-                k = words * 32 // (zero_words * 32 // n)
-                samples.append(self._read(checkpoint, module, n, k, other, SAMPLED_OUTPUTS))
-                if samples[-1].zero is None:  # symmetric
-                    return False
-            return surely_right(samples)
-        return False
+                bits = zero_words * 32 // n
+                k = words * 32 // bits
+                stored = samples[module, n, k] = self._load(checkpoint, module, n, k)
+                if self._decode(stored, not self._labelled_v1, SAMPLED_OUTPUTS).zero is None:
+                    break  # symmetric, so no more evidence is needed
+        except (ModelError, ValueError, ZeroDivisionError):  # `read` meets them again, and explains
+            return {}
+        return samples
 
-    def _read(
-        self, checkpoint: Checkpoint, module: str, n: int, k: int, is_v1: bool, outputs: int
-    ) -> Codes:
+    def _is_mislabelled(self, samples: Iterable[_StoredModule]) -> bool:
+        relabelled = [
+            self._decode(each, not self._labelled_v1, SAMPLED_OUTPUTS) for each in samples
+        ]
+        if not relabelled or any(weight.zero is None for weight in relabelled):
+            return False
+        return surely_right(relabelled)
+
+    def _load(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> _StoredModule:
         words = checkpoint.tensor(f"{module}.qweight", (None, n), torch.int32)
         bits = next((bits for bits in WIDTHS if words_for(k, bits) == len(words)), None)
         if bits is None:
@@ -81,18 +105,24 @@ class Gptq:
         if group_of is None:
             group = group_size(checkpoint, f"{module}.scales", len(scale), k, self._group)
             group_of = torch.arange(k, device=words.device) // group
-        codes, zero = unpack(words.T[:outputs], bits, k), self._zero_points(zeros, bits, n, is_v1)
+        return _StoredModule(words, scale, zeros, group_of, bits)
+
+    def _decode(self, stored: _StoredModule, is_v1: bool, outputs: int) -> Codes:
+        """The first `outputs` rows of the weight."""
+        words, scale, zeros, group_of, bits = stored
+        codes = unpack(words.T[:outputs], bits, len(group_of))
+        zero = self._zero_points(zeros, bits, scale.shape[1], is_v1)
         return Codes.from_groups(codes, bits, group_of, scale.T[:outputs], zero.T[:outputs])
 
     def _zero_points(self, words: Tensor, bits: int, n: int, is_v1: bool) -> Tensor:
         """v1 stores each less one."""
-        stored, middle = unpack(words, bits, n), 1 << bits - 1
+        stored, middle = unpack(words, bits, n), 1 << (bits - 1)
         if self._symmetric and any(bool((stored == each).all()) for each in (middle, middle - 1)):
             return torch.full_like(stored, middle)  # even if the layout is mislabelled
         if not is_v1:
             return stored
         if bits == 3:
-            return stored + 1 & 7
+            return (stored + 1) & 7
         # On the whole word: a zero point of 0 borrowed from the next field.
         return unpack(words + 0xFFFFFFFF // ((1 << bits) - 1), bits, n)
 

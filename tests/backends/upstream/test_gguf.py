@@ -15,7 +15,7 @@ from colab_llm.backends.launchers import llama_build
 from colab_llm.backends.launchers.llama import LlamaLauncher, share_cache
 from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.errors import ColabLLMError, EngineError, ModelError
-from colab_llm.hub import gguf
+from colab_llm.hub import gguf, listing
 from colab_llm.settings import Settings
 from tests.backends.upstream import tiny_gguf
 from tests.backends.upstream.test_launchers import script
