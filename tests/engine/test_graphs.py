@@ -9,7 +9,7 @@ from tests.gptq_writer import write_gptq
 from tests.local_engine import expected, job, run, start_on_gpu, tokens
 from tests.model.tiny_models import FAMILIES, prompts, random_model
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.kernels]
 TOLERANCE = 0.05  # of a log probability, between float16 and float32
 slow = pytest.mark.slow
 

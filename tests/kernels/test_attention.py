@@ -14,7 +14,7 @@ from tests.conftest import DEVICE
 
 pytest.importorskip("triton")
 
-pytestmark = [pytest.mark.once, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.once, pytest.mark.kernels, pytest.mark.usefixtures("gpu")]
 
 
 @pytest.fixture(autouse=True)

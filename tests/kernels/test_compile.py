@@ -10,7 +10,7 @@ from colab_llm.kernels.linear_checks import MATMUL_TOKENS
 pytest.importorskip("triton")
 from colab_llm.kernels.triton.linear import FUSED_TOKENS
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.kernels]
 CHECKED_AT_LOAD = (*MATMUL_TOKENS, FUSED_TOKENS + 1)
 
 

@@ -19,7 +19,7 @@ from tests.conftest import DEVICE
 
 triton = pytest.importorskip("triton")
 
-pytestmark = [pytest.mark.once, pytest.mark.usefixtures("gpu")]
+pytestmark = [pytest.mark.once, pytest.mark.kernels, pytest.mark.usefixtures("gpu")]
 LEVELS = ["eager", "dequantize", "torch"]
 
 

@@ -12,7 +12,7 @@ from tests.simulated_t4.ptx.memory import KernelFault
 
 triton = pytest.importorskip("triton")
 tl, libdevice = triton.language, pytest.importorskip("triton.language.extra.libdevice")
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.kernels]
 LOAD = "ld.global.b32 $0, [$1];"
 
 
