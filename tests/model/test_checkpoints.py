@@ -212,3 +212,16 @@ def test_a_model_that_cannot_be_read_is_refused_by_its_cause(copy, spoil, messag
     spoil(copy)
     with pytest.raises(ModelError, match=message):
         start(copy)
+
+
+def test_gptq_loads_each_tensor_once_though_it_checks_the_label(monkeypatch):
+    loaded, load = [], Checkpoint.tensor
+
+    def counted(checkpoint, name, *more):
+        loaded.append(name)
+        return load(checkpoint, name, *more)
+
+    monkeypatch.setattr(Checkpoint, "tensor", counted)
+    start(CHECKPOINTS / "gptq-4bit-g32-actorder-asym")
+    packed = [name for name in loaded if name.endswith((".qweight", ".qzeros"))]
+    assert packed and len(packed) == len(set(packed))
