@@ -15,7 +15,7 @@ from colab_llm.chat.calls import styles
 from colab_llm.chat.calls.response_template import declared_style
 from colab_llm.chat.calls.styles import CallStyle
 from colab_llm.chat.formats import NAMES, PromptFormat, for_repo
-from colab_llm.chat.thinking import ALL_TAGS, THINK, channels_in
+from colab_llm.chat.thinking import ALL_TAGS, THINK, USUAL_EFFORTS, channels_in, nearest_effort
 from colab_llm.chat.vocabulary import ControlTokens, Vocabulary
 from colab_llm.errors import RequestError, SettingsError
 from colab_llm.generation import EFFORTS, Chat, Message, Tool, ToolCall
@@ -151,14 +151,8 @@ class ChatTemplate:
         elif thinking and not effort and not self._has_switch and "none" in self._efforts:
             effort = "medium"  # the level is the only switch, and it may be off by default
         if effort and self._efforts:
-            options.setdefault("reasoning_effort", self._nearest_effort(effort))
+            options.setdefault("reasoning_effort", nearest_effort(effort, self._efforts))
         return options
-
-    def _nearest_effort(self, wanted: str) -> str:
-        """Of those that the template takes: the higher of two, and `none` only if that is asked."""
-        levels = [level for level in self._efforts if level != "none" or wanted == "none"]
-        rank = EFFORTS.index(wanted)
-        return min(reversed(levels), key=lambda level: abs(EFFORTS.index(level) - rank))
 
     def _with_thinking(self, cued: str, prefill: str) -> str:
         """`prefill` in place of the thinking that the template began, with its tags as tokens."""
@@ -282,7 +276,7 @@ class ChatTemplate:
             return []
         named = [level for level in EFFORTS if re.search(f"[\"']{level}[\"']", source)]
         accepted = []
-        for level in named if len(named) > 1 else ("low", "medium", "high"):
+        for level in named if len(named) > 1 else USUAL_EFFORTS:
             with contextlib.suppress(Exception):
                 options = {"reasoning_effort": level, "enable_thinking": True}
                 self._apply([Message("user", "x")], options=options)

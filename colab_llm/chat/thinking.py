@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from colab_llm.chat.stops import start_of_partial
+from colab_llm.generation import EFFORTS
 
 
 class ThinkingTags(NamedTuple):
@@ -20,6 +21,18 @@ ALL_TAGS = (
     ThinkingTags("[THINK]", "[/THINK]"),
     THINK,
 )
+
+
+USUAL_EFFORTS = ("low", "medium", "high")  # gpt-oss's, whose template would take any word
+
+
+def nearest_effort(wanted: str, levels: Sequence[str]) -> str:
+    """Of a template's `levels`: the higher of two, and `none` only if that is wanted."""
+    known = [level for level in EFFORTS if level in levels and level != "none"]
+    if wanted in levels or not known:
+        return wanted
+    rank = EFFORTS.index(wanted)
+    return min(reversed(known), key=lambda level: abs(EFFORTS.index(level) - rank))
 
 
 class ThinkingSplitter:

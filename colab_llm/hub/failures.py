@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -64,7 +63,7 @@ def _advice(repo_id: str, error: BaseException, token: HubToken) -> str:
         if token is not False:
             return f"could not be downloaded: {stale}."
         return f"was not found on the Hub. Check the name. If it is private: {stale}."
-    if status == 403 and re.search("permission|fine-grained", str(error), re.IGNORECASE):
+    if status == 403 and "fine-grained" in str(getattr(error, "server_message", "")):
         return f"cannot be read with this token. Allow it to read the repo, or {set_token}."
     if status in (401, 403, 404):
         return f"was not found on the Hub. Check the name; if it is private, {set_token}."

@@ -50,7 +50,7 @@ class Source:
         return [name for name in names if not (self.folder / name).exists()]
 
 
-def locate(repo_id: str, revision: str | None, token: str | None = None) -> Source:
+def locate(repo_id: str, revision: str | None, token: HubToken = None) -> Source:
     """List a folder or a repo, downloading nothing. With no `token`, the client finds its own."""
     if (folder := Path(repo_id).expanduser()).is_dir():
         if revision:

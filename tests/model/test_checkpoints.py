@@ -222,6 +222,10 @@ def test_gptq_loads_each_tensor_once_though_it_checks_the_label(monkeypatch):
         return load(checkpoint, name, *more)
 
     monkeypatch.setattr(Checkpoint, "tensor", counted)
-    start(CHECKPOINTS / "gptq-4bit-g32-actorder-asym")
-    packed = [name for name in loaded if name.endswith((".qweight", ".qzeros"))]
-    assert packed and len(packed) == len(set(packed))
+    folder = CHECKPOINTS / "gptq-4bit-g32-actorder-asym"
+    checkpoint = Checkpoint(list(folder.glob("*.safetensors")), torch.device("cpu"))
+    reader = reader_for(folder)
+    for name in [name for name in checkpoint.names if name.endswith(".qweight")]:
+        words, outputs = checkpoint.shape(name)
+        reader.read(checkpoint, name.removesuffix(".qweight"), outputs, 8 * words)
+    assert loaded and len(loaded) == len(set(loaded))

@@ -15,6 +15,7 @@ from colab_llm.backends.upstream.llama_scores import score
 from colab_llm.backends.upstream.llama_tokens import LlamaTokens
 from colab_llm.backends.upstream.peer import OURS_ALONE, Peer
 from colab_llm.backends.upstream.refusals import Json, UpstreamError
+from colab_llm.chat.thinking import HARMONY, USUAL_EFFORTS, channels_in, nearest_effort
 from colab_llm.errors import RequestError
 from colab_llm.generation import (
     Chat,
@@ -45,6 +46,7 @@ class _Properties(BaseModel):
     total_slots: int
     context: int = Field(validation_alias=AliasPath(_DEFAULTS, "n_ctx"))
     sampling: _Defaults = Field(validation_alias=AliasPath(_DEFAULTS, "params"))
+    chat_template: str = ""
 
 
 class _Rendered(BaseModel):
@@ -62,6 +64,7 @@ class LlamaServer(Peer):
     kind = "llama-server"
     lacks = OURS_ALONE | {"regex"}
     tells_slots = True
+    _has_channels = False
     _tokens: LlamaTokens
     _count: int  # of its slots, of which we may use fewer
     _free: list[_Slot]  # the longest unused first
@@ -70,6 +73,7 @@ class LlamaServer(Peer):
         told = await self.link.ask(f"{self.link.root}/props", _Properties)
         self.context, self.slots, self.tokenizes = told.context, told.total_slots, True
         self.sampling = Sampling(**{name: round(value, 6) for name, value in told.sampling})
+        self._has_channels = channels_in(told.chat_template) is HARMONY
         self._count, self._free = self.slots, [_Slot(number) for number in range(self.slots)]
         self._tokens = LlamaTokens(self.link, listed.vocabulary)
         await self._tokens.learn()
@@ -101,7 +105,12 @@ class LlamaServer(Peer):
         return b"".join(await self._tokens.visible(tokens)).decode(errors="replace")
 
     def template_fields(self, chat: Chat) -> dict[str, Any]:
-        return wire.template_fields(chat)
+        fields = wire.template_fields(chat)
+        effort = chat.effort if chat.thinking else "none"
+        if effort and self._has_channels:  # gpt-oss has levels, and no switch
+            level = nearest_effort(effort, USUAL_EFFORTS)
+            fields["chat_template_kwargs"].setdefault("reasoning_effort", level)
+        return fields
 
     def body(self, request: Request) -> dict[str, Any]:
         sampling, chat = request.sampling, request.prompt

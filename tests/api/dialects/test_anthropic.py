@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from colab_llm.backends.base import Status
 from colab_llm.errors import ContextLengthError, EngineError
+from colab_llm.chat.calls.parser import MALFORMED
 from colab_llm.generation import (
     Finish,
     JsonSchema,
@@ -96,6 +97,12 @@ def test_a_call_that_no_client_could_send_back_has_no_input(http, backend, argum
     backend.script = [ToolCallDelta(0, 0, arguments, "c", "ping"), finish(reason="tool_calls")]
     reply = http.post("/v1/messages", json={"messages": HELLO}).json()
     assert reply["content"][0]["input"] == {}
+
+
+def test_a_malformed_call_passes_neither_for_its_first_fields_nor_for_an_empty_one(ask, backend):
+    arguments = f'{{"a": "print("{MALFORMED}hi")"}}'
+    backend.script = [ToolCallDelta(0, 0, arguments, "c", "ping"), finish(reason="tool_calls")]
+    assert ask().content[0].input == {"INVALID_JSON": arguments}
 
 
 def test_a_stop_sequence_is_named(ask, backend):
