@@ -27,7 +27,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct", windows=8, **options):
         engine, _ = start(model, kv_cache=kv_cache, **options)
         outputs = [output for outputs in run(engine, *jobs) for output in outputs]
         loss = -fmean(score.logprob for output in outputs for score in output.prompt_scores or ())
-        size = engine.runner.page_bytes // 16
+        size = engine.runner.block_bytes // 16
         print(f"--kv-cache {kv_cache}: perplexity {math.exp(loss):.3f}, {size:,} bytes a token")
 
 

@@ -13,14 +13,14 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from colab_llm.kernels.quantized import PlainCodes
+from colab_llm.kernels.quantized import PackedCodes
 from colab_llm.model.quantization.quantize import quantize
 
 WINDOW = 512
 
 
 def ours(weight):
-    return PlainCodes(quantize(weight)).expand(slice(None), torch.float32)
+    return PackedCodes(quantize(weight)).expand(slice(None), torch.float32)
 
 
 def nf4(weight):

@@ -49,7 +49,7 @@ def steps_of(engine, *jobs):
     """Each job's outputs, and how many steps gave any."""
     outputs, steps = defaultdict(list), 0
     for each in jobs:
-        engine.receive(each)
+        engine.receive([each])
     while not engine.idle:
         steps += bool(made := engine.step())
         for output in made:

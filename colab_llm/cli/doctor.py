@@ -129,11 +129,9 @@ def _tunnel_program(program: Program | None) -> str:
 def _kernels(settings: Settings) -> Iterator[Check]:
     import torch
 
-    from colab_llm.kernels import checks
-    from colab_llm.kernels.backend import kernels_at
-    from colab_llm.kernels.device import Device
-    from colab_llm.kernels.linear_checks import Variant, check_variant
-    from colab_llm.kernels.triton.tiles import Form
+    from colab_llm.kernels import self_tests
+    from colab_llm.kernels.device import Device, kernels_at
+    from colab_llm.kernels.shapes import AttentionShape, LinearShape, NormShape, WeightFormat
 
     def gpu(index: int) -> str:
         major, minor = torch.cuda.get_device_capability(index)
@@ -150,19 +148,16 @@ def _kernels(settings: Settings) -> Iterator[Check]:
     yield "Kernel levels", lambda: ", ".join(levels) + (f" ({limit})" if limit else "")
     torch.manual_seed(0)
     # Small shapes of the usual kind. A model's own, and its graphs, are checked at each load.
-    where, matmul = device.where, Variant((Form("asymmetric", 32, 256, 4, 128),))
+    where, matmul = device.where, LinearShape((WeightFormat("asymmetric", 32, 256, 4, 128),))
     x = torch.randn(64, 64)
 
     def plain() -> None:
         ours = x.to(where, dtype)
-        checks.require_agreement("torch", (ours @ ours).cpu(), x.double() @ x.double())
+        self_tests.require_agreement("torch", (ours @ ours).cpu(), x.double() @ x.double())
 
     yield "torch: matmul", plain
-    for level in ("dequantize", "eager"):
-        if level in levels:
-            kernels = kernels_at(level, dtype)
-            yield f"{level}: matmul", partial(check_variant, matmul, kernels, where, wide=False)
-    if "eager" in levels:
-        heads = checks.AttentionShape(2, 1, 128, rotated=128)
-        yield "eager: norm", partial(checks.check_norm, 4096, dtype, kernels, where)
-        yield "eager: attention", partial(checks.check_attention, heads, kernels, where)
+    shapes = matmul, NormShape(4096, dtype), AttentionShape(2, 1, 128, rotated=128)
+    kernels = kernels_at(levels[0], dtype)
+    for name, shape in zip(("matmul", "norm", "attention"), shapes, strict=True):
+        for test in kernels.self_tests(shape, where):
+            yield f"{test.level}: {name}", test.run

@@ -1,139 +1,130 @@
-"""One step: launch it, choose tokens, and say what came of it."""
+"""The engine's core: take jobs, and run steps of schedule, forward, sample and update."""
 
-from concurrent.futures import Future, wait
-from functools import partial
-from itertools import count
+from itertools import accumulate
 
-from llguidance import LLMatcher
-from torch import Tensor
-
-from colab_llm.engine.chooser import Chooser, Row
-from colab_llm.engine.decoding.beams import Option, Search
-from colab_llm.engine.launcher import Launch, Launcher
-from colab_llm.engine.messages import Cancel, Job, Lexicon, Output, Score, ToEngine
-from colab_llm.engine.model_runner import Runner
+from colab_llm.engine.decoding.beams import BeamSearches
+from colab_llm.engine.decoding.dola import DoLa
+from colab_llm.engine.messages import Cancel, GrammarVocabulary, Job, Output, Score, ToEngine
+from colab_llm.engine.model_runner import ModelRunner
+from colab_llm.engine.overlap import OverlapScheduler
+from colab_llm.engine.sampling.grammars import Grammars
+from colab_llm.engine.sampling.logprobs import score_prompt
+from colab_llm.engine.sampling.pipeline import Sampled, SamplingPipeline
 from colab_llm.engine.sampling.sampler import OVERFLOW, Sampler
-from colab_llm.engine.scheduler import Scheduler, Work
+from colab_llm.engine.scheduler import Scheduled, Scheduler
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.speculation.draft_model import Draft
-from colab_llm.engine.speculation.speculator import Guesser
+from colab_llm.engine.speculation.speculator import ModelProposer, Speculator
+from colab_llm.engine.step import Forward, Row
 
 
 class Engine:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         sampler: Sampler,
         scheduler: Scheduler,
         speculate: bool = True,
-        draft: Runner | None = None,
+        proposer: ModelProposer | None = None,
     ) -> None:
         self.runner, self.scheduler = runner, scheduler
-        self._chooser = Chooser(runner, sampler)
-        self._guesser = None
-        if speculate and scheduler.rewinds:
-            self._guesser = Guesser(scheduler, Draft(draft, sampler) if draft else None)
-        self._launcher = Launcher(runner, scheduler, self._chooser, self._guesser)
-        self._compiling: dict[int, tuple[Job, Future[LLMatcher]]] = {}
-        self._searches: dict[int, Search] = {}
-        self._beam_numbers = count(-1, -1)
+        self._grammars = Grammars(runner.device)
+        self._beams, self._dola = BeamSearches(runner, scheduler), DoLa(runner)
+        self._sampling = SamplingPipeline(runner, sampler, self._grammars, self._dola)
+        self._speculator = None
+        if speculate and scheduler.supports_prefix_cache:
+            self._speculator = Speculator(scheduler, proposer)
+        self._overlap = OverlapScheduler(runner, scheduler, self._speculator)
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._compiling
+        return self.scheduler.idle and not self._grammars.compiling
 
     def receive(self, message: ToEngine) -> None:
         match message:
-            case Lexicon():
-                self._chooser.learn(message)
+            case GrammarVocabulary():
+                self._grammars.use(message)
             case Cancel():
                 self._remove(message.id)
-            case Job(grammar=str(grammar)):
-                self._compiling[message.id] = message, self._chooser.grammars.compile(grammar)
-            case Job(beams=1):
-                self.scheduler.add(Sequence(message))
-            case Job():
-                search = self._searches[message.id] = Search(message, self._beam_numbers)
-                for beam, _ in search.beams.values():
-                    self.scheduler.add(beam)
+            case [Job(grammar=str()), *_]:
+                self._grammars.compile_for(message)
+            case list():
+                for job in message:
+                    if job.beams > 1:
+                        self._beams.start(job)
+                    else:
+                        self.scheduler.add(Sequence(job))
 
     def step(self) -> list[Output]:
         outputs = self._admit_compiled()
         if not self.scheduler.idle:
-            outputs += self._finish(self._launcher.next())
+            forward = self._overlap.take() or self._forward(*self._schedule())
+            sampled = self._sampling.sample(forward)
+            self._overlap.launch_next(forward, sampled)
+            outputs += self._update(forward, sampled)
         for output in outputs:
             if output.finish:
                 self._remove(output.id)
         return outputs
 
-    def _remove(self, job: int) -> None:
-        if job in self._compiling:
-            self._compiling.pop(job)[1].cancel()
-        for number in self._searches.pop(job).beams if job in self._searches else [job]:
-            self.scheduler.remove(number)
+    def _schedule(self) -> tuple[list[Scheduled], dict[Sequence, list[int]]]:
+        """The step's work, and the draft tokens that it verifies."""
+        batch = self.scheduler.schedule()
+        return batch, self._speculator.propose(batch) if self._speculator else {}
+
+    def _forward(self, batch: list[Scheduled], drafts: dict[Sequence, list[int]]) -> Forward:
+        chunks = [
+            sequence.chunk(sequence.computed, sequence.computed + length, drafts.get(sequence, ()))
+            for sequence, length in batch
+        ]
+        firsts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+        rows = [
+            Row.of(scheduled, first, drafts.get(scheduled.sequence, []))
+            for scheduled, first in zip(batch, firsts, strict=False)
+        ]
+        if self._dola.is_needed(rows):
+            return Forward(rows, self._dola.hidden_states(chunks, rows))
+        return Forward(rows, self.runner.hidden_states(chunks))
+
+    def _update(self, forward: Forward, sampled: Sampled) -> list[Output]:
+        outputs = []
+        for row in forward.rows:
+            sequence = row.sequence
+            if sequence.unscored:
+                hidden = forward.hidden[row.first : row.last + 1]
+                outputs.append(score_prompt(self.runner, sequence, hidden))
+            self.scheduler.advance(Scheduled(sequence, row.length))
+            if row.reaches_end and not sequence.job.max_tokens:
+                outputs.append(Output(sequence.id, None, finish="length"))
+        for row, tokens in sampled.read():
+            outputs += self._accept(row, tokens)
+        if self._speculator:
+            self._speculator.observe(forward)
+        return outputs + self._beams.advance(forward)
+
+    def _accept(self, row: Row, tokens: list[tuple[int, Score | None]]) -> list[Output]:
+        """Keep the tokens up to the first that differs from its draft: what plain steps give."""
+        outputs: list[Output] = []
+        for (token, score), draft in zip(tokens, [*row.drafts, None], strict=True):
+            outputs += _append(row.sequence, token, score)
+            if token != draft or outputs[-1].finish:
+                break
+            self.scheduler.advance(Scheduled(row.sequence, 1))
+        return outputs
 
     def _admit_compiled(self) -> list[Output]:
-        if self._compiling and self.scheduler.idle:
-            wait([next(iter(self._compiling.values()))[1]], timeout=0.005)
+        """Jobs whose grammar is ready join the queue, and those whose grammar failed end."""
         failed = []
-        for job, matcher in [each for each in self._compiling.values() if each[1].done()]:
-            del self._compiling[job.id]
-            if matcher.exception() or matcher.result().is_error():
-                failed.append(Output(job.id, None, finish="grammar"))
+        for job, matcher in self._grammars.compiled(wait=self.scheduler.idle):
+            if matcher:
+                self.scheduler.add(Sequence(job, matcher))
             else:
-                self.scheduler.add(Sequence(job, matcher.result()))
+                failed.append(Output(job.id, None, finish="grammar"))
         return failed
 
-    def _finish(self, launch: Launch) -> list[Output]:
-        rows, guesses, hidden = launch
-        starts = {work.sequence: work.sequence.computed for work in rows}
-        may = self._launcher.may_run_ahead(launch)
-        meanwhile = partial(self._launcher.run_ahead, launch) if may else None
-        outputs, due, beams = [], [], []
-        for work, first in rows.items():
-            sequence, last = work.sequence, first + work.length - 1
-            if sequence.unscored:
-                outputs.append(self._chooser.score_prompt(sequence, hidden[first : last + 1]))
-            self.scheduler.advance(work)
-            if sequence.pending:
-                continue
-            if not sequence.job.max_tokens:
-                outputs.append(Output(sequence.id, None, finish="length"))
-            elif sequence.job.beams > 1:
-                beams.append(Row(sequence, last, []))
-            else:
-                due.append(Row(sequence, last, guesses.get(sequence, [])))
-        for row, chosen in zip(due, self._chooser.choose(hidden, due, meanwhile), strict=True):
-            outputs += self._extend(row, chosen)
-        if self._guesser:
-            self._guesser.review(starts)
-        return outputs + (self._search(hidden, beams) if beams else [])
-
-    def _extend(self, row: Row, chosen: list[tuple[int, Score | None]]) -> list[Output]:
-        """Keep each token that was drawn after right guesses alone: just what plain steps give."""
-        sequence, outputs = row.sequence, list[Output]()
-        for (token, score), guess in zip(chosen, [*row.guesses, None], strict=True):
-            outputs += _append(sequence, token, score)
-            if token != guess or outputs[-1].finish:
-                break
-            self.scheduler.advance(Work(sequence, 1))
-        return outputs
-
-    def _search(self, hidden: Tensor, beams: list[Row]) -> list[Output]:
-        outputs: list[Output] = []
-        width = max(self._searches[row.sequence.job.id].width for row in beams)
-        for row, options in zip(beams, self._chooser.options(hidden, beams, width), strict=True):
-            outputs += self._grow(row.sequence, options)
-        return outputs
-
-    def _grow(self, beam: Sequence, options: list[Option]) -> list[Output]:
-        if not options:
-            return [Output(beam.job.id, None, finish="overflow")]
-        search = self._searches[beam.job.id]
-        self.scheduler.remove(beam.id)
-        for child in search.report(beam, options):
-            self.scheduler.add(child, first=True)
-        return [] if search.beams else list(search.outputs())
+    def _remove(self, job: int) -> None:
+        self._grammars.cancel(job)
+        self._beams.cancel(job)
+        self.scheduler.remove(job)
 
 
 def _append(sequence: Sequence, token: int, score: Score | None) -> list[Output]:

@@ -33,14 +33,14 @@ class Job:
     logprobs: int | None = None
     score_prompt: bool = False
     caller: str = ""
-    grammar: str | None = None  # for llguidance. A Lexicon comes before the first
+    grammar: str | None = None  # for llguidance. A GrammarVocabulary comes before the first
     dola_layers: DolaLayers = ()
     beams: int = 1  # above 1, the `best` answers of a search come under this id and the next ones
     best: int = 1
 
 
 @dataclass(frozen=True)
-class Lexicon:
+class GrammarVocabulary:
     """What grammars need to know of the tokenizer."""
 
     tokenizer: str  # as tokenizer.json would hold it
@@ -53,7 +53,8 @@ class Cancel:
     id: int
 
 
-ToEngine = Job | Cancel | Lexicon
+# A list holds the choices of one request. In one pickle they share their prompt and grammar.
+ToEngine = list[Job] | Cancel | GrammarVocabulary
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,8 @@ class Located:
 
 
 @dataclass(frozen=True)
-class Trying:
-    """If the engine fails now, `level` and those above it are to blame. None ends the trial."""
+class SelfTesting:
+    """If the engine fails now, `level` and those above it are to blame. None ends the test."""
 
     level: Level | None
     what: str = ""
@@ -90,7 +91,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """Sent between steps about once a second, busy or not, so that silence means a hang."""
 
     memory: Memory
@@ -120,7 +121,7 @@ class Output(NamedTuple):
     cached_tokens: int = 0
 
 
-FromEngine = Progress | Located | Trying | Ready | Pulse | Failed | list[Output]
+FromEngine = Progress | Located | SelfTesting | Ready | Heartbeat | Failed | list[Output]
 
 
 def frame(message: object) -> bytes:

@@ -1,6 +1,8 @@
 """Continuous batching: which tokens of which sequences the next step computes. No tensors.
 
-Callers take turns at prefill, and one with fewer sequences running may take the place of another's.
+Prefill is round-robin across API keys. When slots or KV blocks run out, the busiest key's newest
+sequence is preempted. A sequence that cannot be admitted holds nobody up: later ones are
+backfilled past it, and are preempted for it as soon as that makes enough room.
 """
 
 import sys
@@ -10,26 +12,30 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
-from colab_llm.engine.block_manager import PagePool
+from colab_llm.engine.block_manager import BlockPool
 from colab_llm.engine.sequence import Sequence
-from colab_llm.kernels.blocks import FLAT_TOKENS, PAGE, pages_for
+from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, blocks_for
 
-CROWD = 8  # a caller with more sequences than this slows a step down for the others
+HEAVY_USER = 8  # a key with more sequences than this slows a step down for the others
 CONTEXT_PER_TOKEN = 128  # attending to this many cached tokens costs about what a new one does
 
 
-class Work(NamedTuple):
+class Scheduled(NamedTuple):
     sequence: Sequence
     length: int  # how many of its next tokens to compute
 
 
 @dataclass
-class _Line:
-    """One caller's sequences."""
+class _KeyQueue:
+    """One key's sequences."""
 
     waiting: OrderedDict[int, Sequence] = field(default_factory=OrderedDict)
     running: dict[int, Sequence] = field(default_factory=dict)  # oldest first
     last_turn: int = 0
+
+    @property
+    def is_heavy(self) -> bool:
+        return len(self.running) + len(self.waiting) > HEAVY_USER
 
 
 class Scheduler:
@@ -37,26 +43,25 @@ class Scheduler:
 
     def __init__(
         self,
-        pages: int,
+        blocks: int,
         chunk: int,
-        most_running: int = FLAT_TOKENS,
-        rewinds: bool = True,
+        max_running: int = MAX_SEQUENCES,
+        supports_prefix_cache: bool = True,
         long_after: int | None = None,
     ) -> None:
-        """`rewinds`: the pages hold all of the model's state, so any prefix can be taken up.
-
-        A sequence that grows past `long_after` tokens is computed again, as longrope needs.
-        """
+        """A sequence that grows past `long_after` tokens is computed again, as longrope needs."""
         self._long_after = long_after or sys.maxsize
-        self.pool = PagePool(pages)
-        self.chunk, self.rewinds = chunk, rewinds
+        self.pool = BlockPool(blocks)
+        self.chunk, self.supports_prefix_cache = chunk, supports_prefix_cache
         self.running: dict[int, Sequence] = {}  # oldest first
-        self._sequences: dict[int, Sequence] = {}
-        self._lines: dict[str, _Line] = {}
-        self._slots = list(reversed(range(most_running)))  # the free ones
-        self._turns = count(1)
-        self._crowds_sat_out = False
         self.preemptions = 0
+        self._sequences: dict[int, Sequence] = {}
+        self._queues: dict[str, _KeyQueue] = {}
+        self._free_slots = list(reversed(range(max_running)))
+        self._clock = count(1)
+        self._admitted_at: dict[int, int] = {}  # of running sequences
+        self._blocked_at: dict[int, int] = {}  # of waiting ones: when each first did not fit
+        self._deferred_last_step = False
 
     @property
     def load(self) -> int:
@@ -69,141 +74,175 @@ class Scheduler:
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
         self._sequences[sequence.id] = sequence
-        if self._outgrew(sequence):
-            sequence.turn_long()
-        waiting = self._lines.setdefault(sequence.job.caller, _Line()).waiting
+        waiting = self._queues.setdefault(sequence.job.caller, _KeyQueue()).waiting
         waiting[sequence.id] = sequence
         waiting.move_to_end(sequence.id, last=not first)
 
     def remove(self, number: int) -> None:
         """A job may finish while its cancellation is on the way, so an unknown one is no error."""
         if sequence := self._sequences.pop(number, None):
-            line = self._lines[sequence.job.caller]
-            if not line.waiting.pop(number, None):
+            queue = self._queue_of(sequence)
+            self._blocked_at.pop(number, None)
+            if not queue.waiting.pop(number, None):
                 self._stop(sequence)
-            if not (line.waiting or line.running):
-                del self._lines[sequence.job.caller]
+            if not (queue.waiting or queue.running):
+                del self._queues[sequence.job.caller]
 
-    def schedule(self) -> list[Work]:
-        """A token for each decoding sequence, then up to one chunk of prompt tokens."""
-        self._make_room()
-        prompts = {w.sequence.id: w for w in self._prompts() if w.length}
-        prompts = {number: work for number, work in prompts.items() if number in self.running}
-        batch = [Work(s, 1) for n, s in self.running.items() if s.pending == 1 and n not in prompts]
-        batch += prompts.values()
-        # A crowd waits while another caller's prompt is read, but never for two steps running.
-        self._crowds_sat_out = not self._crowds_sat_out and any(
-            not self._in_crowd(work) for work in prompts.values()
-        )
-        return [w for w in batch if not self._in_crowd(w)] if self._crowds_sat_out else batch
+    def schedule(self) -> list[Scheduled]:
+        """A token for each decoding sequence, then up to one chunk of prefill."""
+        self._grow_block_tables()
+        prefills = {each.sequence.id: each for each in self._prefills() if each.length}
+        prefills = {number: each for number, each in prefills.items() if number in self.running}
+        decodes = [s for n, s in self.running.items() if s.pending == 1 and n not in prefills]
+        batch = [*(Scheduled(sequence, 1) for sequence in decodes), *prefills.values()]
+        light_user_is_prefilling = not all(map(self._is_heavy, prefills.values()))
+        defer_heavy_users = light_user_is_prefilling and not self._deferred_last_step
+        self._deferred_last_step = defer_heavy_users
+        return [each for each in batch if not self._is_heavy(each)] if defer_heavy_users else batch
 
     def reserve(self, sequence: Sequence, more: int) -> int:
-        """Pages for up to `more` tokens past the sequence's last, if free. Returns how many fit."""
+        """Blocks for up to `more` tokens past the sequence's last, if free. Returns how many."""
         if not sequence.long:
             more = min(more, self._long_after - len(sequence.tokens))
-        missing = pages_for(len(sequence.tokens) + more) - len(sequence.pages)
+        missing = blocks_for(len(sequence.tokens) + more) - len(sequence.blocks)
         if missing > 0:
-            sequence.pages.extend(self.pool.take(missing) or ())
-        return min(more, len(sequence.pages) * PAGE - len(sequence.tokens))
+            sequence.blocks.extend(self.pool.allocate(missing) or ())
+        return min(more, len(sequence.blocks) * BLOCK_SIZE - len(sequence.tokens))
 
-    def advance(self, work: Work) -> None:
-        """Record that `work` has been computed."""
-        sequence, before = work.sequence, work.sequence.computed
-        sequence.computed += work.length
-        if self.rewinds:
-            for index in range(before // PAGE, sequence.computed // PAGE):
-                self.pool.publish(sequence.pages[index], sequence.page_name(index))
+    def advance(self, scheduled: Scheduled) -> None:
+        """Record that the tokens have been computed."""
+        sequence, before = scheduled.sequence, scheduled.sequence.computed
+        sequence.computed += scheduled.length
+        if self.supports_prefix_cache:
+            for index in range(before // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
+                self.pool.cache(sequence.blocks[index], sequence.block_hash(index))
+
+    def _queue_of(self, sequence: Sequence) -> _KeyQueue:
+        return self._queues[sequence.job.caller]
+
+    def _is_heavy(self, scheduled: Scheduled) -> bool:
+        return self._queue_of(scheduled.sequence).is_heavy
 
     def _outgrew(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) > self._long_after and not sequence.long
 
-    def _in_crowd(self, work: Work) -> bool:
-        line = self._lines[work.sequence.job.caller]
-        return len(line.running) + len(line.waiting) > CROWD
-
-    def _prompts(self) -> Iterator[Work]:
-        budget, admits_below = self.chunk, len(self.running) + 1
-        for line in sorted(self._lines.values(), key=lambda line: line.last_turn):
-            begun = deque(s for s in line.running.values() if s.pending > 1)
-            if not (budget and (begun or line.waiting)):
+    def _prefills(self) -> Iterator[Scheduled]:
+        budget = self.chunk
+        for queue in sorted(self._queues.values(), key=lambda queue: queue.last_turn):
+            begun = deque(each for each in queue.running.values() if each.pending > 1)
+            if not (budget and (begun or queue.waiting)):
                 continue
-            share = min(budget, self._allowance(line))
-            admits = len(line.running) < admits_below
-            if admits and begun and begun[0].pending > share:
-                begun.extendleft(list(self._overtakers(line, share // 2)))
-            while share and (begun or (admits and line.waiting)):
-                sequence = begun.popleft() if begun else next(iter(line.waiting.values()))
-                if sequence.id in line.waiting and not self._admit_fairly(sequence):
-                    admits_below = len(line.running)  # what comes free is kept for it
-                    break
+            share = min(budget, self._allowance(queue))
+            if begun and begun[0].pending > share:
+                begun.extendleft(list(self._admit_short(queue, share // 2)))
+            may_admit = True
+            while share and (begun or (may_admit and queue.waiting)):
+                sequence = begun.popleft() if begun else next(iter(queue.waiting.values()))
+                if sequence.id in queue.waiting and not (may_admit and self._force_in(sequence)):
+                    may_admit = False
+                    begun.extend(self._admit_short(queue, share))
+                    continue
                 length = min(sequence.pending, share)
-                share, budget, line.last_turn = share - length, budget - length, next(self._turns)
-                yield Work(sequence, length)
+                share, budget, queue.last_turn = share - length, budget - length, next(self._clock)
+                yield Scheduled(sequence, length)
 
-    def _allowance(self, line: _Line) -> int:
-        """A caller's own decoding comes out of its chunk, so that no step is much longer."""
-        contexts = [s.computed for s in line.running.values() if s.decodes]
+    def _allowance(self, queue: _KeyQueue) -> int:
+        """A key's own decoding comes out of its chunk, so that no step is much longer."""
+        contexts = [each.computed for each in queue.running.values() if each.is_decoding]
         cost = len(contexts) + sum(contexts) // CONTEXT_PER_TOKEN
         return max(self.chunk // 4, self.chunk - cost)
 
-    def _overtakers(self, line: _Line, room: int) -> Iterator[Sequence]:
-        """Short prompts need not wait out a long one."""
-        for sequence in list(islice(line.waiting.values(), len(self._slots))):
-            if self._admit(sequence, most_pending=room):
+    def _admit_short(self, queue: _KeyQueue, room: int) -> Iterator[Sequence]:
+        """Short prompts need not wait out a long one of the same key."""
+        for sequence in list(islice(queue.waiting.values(), len(self._free_slots))):
+            if self._admit(sequence, max_pending=room):
                 room -= sequence.pending
                 yield sequence
 
-    def _admit_fairly(self, sequence: Sequence) -> bool:
-        own = self._lines[sequence.job.caller].running
+    def _force_in(self, sequence: Sequence) -> bool:
+        """Admit it, preempting busier keys and whatever was backfilled past it."""
+        own = self._queue_of(sequence).running
         while not self._admit(sequence, len(sequence.tokens)):
-            if max(len(line.running) for line in self._lines.values()) < len(own) + 2:
+            if max(len(queue.running) for queue in self._queues.values()) >= len(own) + 2:
+                self._preempt(self._victim())
+            elif backfilled := self._backfilled_that_make_room(sequence):
+                self._preempt(backfilled[-1])
+            else:
+                self._blocked_at.setdefault(sequence.id, next(self._clock))
                 return False
-            self._preempt()
         return True
 
-    def _admit(self, sequence: Sequence, most_pending: int) -> bool:
-        if not self._slots:
+    def _backfilled_that_make_room(self, sequence: Sequence) -> list[Sequence]:
+        """Those admitted while it was blocked, or none if it would not fit even without them."""
+        since = self._blocked_at.get(sequence.id, sys.maxsize)
+        later = [each for number, each in self.running.items() if self._admitted_at[number] > since]
+        if not (later and self._free_slots):  # slots are shared out by key alone
+            return []
+        shared = self._cached_prefix(sequence)
+        missing = self.pool.shortfall(blocks_for(len(sequence.tokens)) - len(shared), shared)
+        freed = {block for each in later for block in each.blocks}.difference(shared)
+        kept = {
+            block
+            for number, each in self.running.items()
+            if self._admitted_at[number] <= since
+            for block in each.blocks
+        }
+        return later if len(freed - kept) >= missing else []
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        skippable = sequence.skippable // BLOCK_SIZE if self.supports_prefix_cache else 0
+        return self.pool.find(map(sequence.block_hash, range(skippable)))
+
+    def _admit(self, sequence: Sequence, max_pending: int) -> bool:
+        if not self._free_slots:
             return False
-        skippable = sequence.skippable // PAGE if self.rewinds else 0
-        shared = self.pool.find(map(sequence.page_name, range(skippable)))
-        if len(sequence.tokens) - len(shared) * PAGE > most_pending:
+        if self._outgrew(sequence):
+            sequence.turn_long()
+        shared = self._cached_prefix(sequence)
+        if len(sequence.tokens) - len(shared) * BLOCK_SIZE > max_pending:
             return False
-        pages = self.pool.take(pages_for(len(sequence.tokens)) - len(shared), shared)
-        if pages is None:
+        blocks = self.pool.allocate(blocks_for(len(sequence.tokens)) - len(shared), shared)
+        if blocks is None:
             return False
-        sequence.pages.extend(pages)
-        sequence.slot, sequence.computed = self._slots.pop(), len(shared) * PAGE
+        sequence.blocks.extend(blocks)
+        sequence.slot, sequence.computed = self._free_slots.pop(), len(shared) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        line = self._lines[sequence.job.caller]
-        self.running[sequence.id] = line.running[sequence.id] = line.waiting.pop(sequence.id)
+        queue, number = self._queue_of(sequence), sequence.id
+        self.running[number] = queue.running[number] = queue.waiting.pop(number)
+        self._admitted_at[number] = next(self._clock)
+        self._blocked_at.pop(number, None)
         return True
 
-    def _make_room(self) -> None:
-        """Give a page to each sequence that has filled its last."""
+    def _grow_block_tables(self) -> None:
+        """Give a block to each sequence that has filled its last."""
         for number, sequence in list(self.running.items()):
             if number in self.running and self._outgrew(sequence):
-                self._send_back(sequence)
-            while number in self.running and len(sequence.tokens) > len(sequence.pages) * PAGE:
-                if page := self.pool.take(1):
-                    sequence.pages.extend(page)
+                self._requeue(sequence)
+            while number in self.running and blocks_for(len(sequence.tokens)) > len(
+                sequence.blocks
+            ):
+                if block := self.pool.allocate(1):
+                    sequence.blocks.extend(block)
                 else:
-                    self._preempt()
+                    self._preempt(self._victim())
 
-    def _preempt(self) -> None:
-        """The newest sequence of the caller with the most goes back to the head of its line."""
-        sequence = max(
-            reversed(self.running.values()), key=lambda s: len(self._lines[s.job.caller].running)
-        )
-        self._send_back(sequence)
+    def _victim(self) -> Sequence:
+        """The newest sequence of the key with the most."""
+        return max(reversed(self.running.values()), key=lambda s: len(self._queue_of(s).running))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
         self.preemptions += 1
 
-    def _send_back(self, sequence: Sequence) -> None:
+    def _requeue(self, sequence: Sequence) -> None:
         self._stop(sequence)
         self.add(sequence, first=True)
 
     def _stop(self, sequence: Sequence) -> None:
-        del self.running[sequence.id], self._lines[sequence.job.caller].running[sequence.id]
-        self._slots.append(sequence.slot)
-        self.pool.release(sequence.pages)
-        del sequence.pages[:]
+        number = sequence.id
+        del self.running[number], self._queue_of(sequence).running[number]
+        del self._admitted_at[number]
+        self._free_slots.append(sequence.slot)
+        self.pool.release(sequence.blocks)
+        del sequence.blocks[:]

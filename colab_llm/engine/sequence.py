@@ -3,29 +3,34 @@
 import copy
 from array import array
 from collections.abc import Iterable
+from functools import cached_property
 from hashlib import blake2b
-from typing import Self
-
-from llguidance import LLMatcher
+from typing import TYPE_CHECKING, Self
 
 from colab_llm.engine.messages import Job
-from colab_llm.kernels.batch import Chunk
-from colab_llm.kernels.blocks import PAGE
+from colab_llm.kernels.blocks import BLOCK_SIZE, Chunk
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Sequence:
-    def __init__(self, job: Job, matcher: LLMatcher | None = None) -> None:
+    def __init__(self, job: Job, matcher: "LLMatcher | None" = None) -> None:
         self.job, self.matcher = job, matcher
         self.id = job.id  # a beam has one of its own
-        self.tokens = array("i", job.prompt)
-        self.pages = array("i")
-        self.slot = 0  # its place among the running, for models that keep state outside the pages
-        self.computed = 0  # tokens whose keys and values are in `pages`
+        self.blocks = array("i")  # its block table
+        self.slot = 0  # its place among the running, for models that keep state outside the blocks
+        self.computed = 0  # tokens whose keys and values are in `blocks`
         self.scored = 0  # prompt positions whose prediction of the next token has been reported
         self.cached_tokens: int | None = None  # found in the prefix cache at first admission
         self.long = False  # past the length at which longrope turns every position another way
-        self.redrawn = False  # top-p has once needed a second look, at the whole vocabulary
-        self._names: list[bytes] = []
+        self.resampled = False  # top-p has once needed a second look, at the whole vocabulary
+        self._hashes: list[bytes] = []
+
+    @cached_property
+    def tokens(self) -> "array[int]":
+        """Made on first use, so that the waiting choices of a request share one prompt."""
+        return array("i", self.job.prompt)
 
     @property
     def pending(self) -> int:
@@ -45,36 +50,40 @@ class Sequence:
         return self.scored if self.unscored else len(self.tokens) - 1
 
     @property
-    def decodes(self) -> bool:
+    def is_decoding(self) -> bool:
         """It has begun its answer, and needs only its last token computed to go on."""
         return self.pending == 1 and self.generated > 0 and self.job.beams == 1
 
-    def chunk(self, start: int, end: int, guesses: Iterable[int] = ()) -> Chunk:
-        tokens = self.tokens[start:end] + array("i", guesses)
-        return Chunk(tokens, start, self.pages, self.slot, self.long)
+    def chunk(self, start: int, end: int, drafts: Iterable[int] = ()) -> Chunk:
+        tokens = self.tokens[start:end] + array("i", drafts)
+        return Chunk(tokens, start, self.blocks, self.slot, self.long)
+
+    def placeholder(self) -> Chunk:
+        """The chunk of the next token, which is not known yet."""
+        return Chunk([0], len(self.tokens), self.blocks, self.slot, self.long)
 
     def turn_long(self) -> None:
-        self.long, self._names = True, []
+        self.long, self._hashes = True, []
 
     def followed_by(self, tokens: Iterable[int]) -> Self:
-        """A longer copy, which holds no pages."""
+        """A longer copy, which holds no blocks."""
         longer = copy.copy(self)
-        longer.tokens, longer._names = self.tokens + array("i", tokens), self._names[:]
-        longer.pages, longer.computed = array("i"), 0
+        longer.tokens, longer._hashes = self.tokens + array("i", tokens), self._hashes[:]
+        longer.blocks, longer.computed = array("i"), 0
         return longer
 
-    def page_name(self, index: int) -> bytes:
-        """A hash of all tokens up to the end of a full page.
+    def block_hash(self, index: int) -> bytes:
+        """A hash of all that a full block's keys and values depend on."""
+        while (known := len(self._hashes)) <= index:
+            tokens = self.tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE].tobytes()
+            parent = self._hashes[-1] if known else b""
+            extra = repr(self._extra_keys(known)).encode()
+            self._hashes.append(blake2b(parent + tokens + extra, digest_size=16).digest())
+        return self._hashes[index]
 
-        It starts from the caller, or a quick answer would show what someone else had asked.
+    def _extra_keys(self, index: int) -> tuple[object, ...]:
+        """What sets a block apart beside its tokens and the blocks before it.
+
+        The caller is among them, or a quick answer would show what someone else had asked.
         """
-        while (known := len(self._names)) <= index:
-            tokens = self.tokens[known * PAGE : (known + 1) * PAGE].tobytes()
-            kind = b"long" if self.long else b"short"
-            parent = self._names[-1] if known else _digest(self.job.caller.encode(), kind)
-            self._names.append(_digest(parent + tokens))
-        return self._names[index]
-
-
-def _digest(content: bytes, kind: bytes = b"") -> bytes:
-    return blake2b(content, digest_size=16, person=kind).digest()
+        return () if index else (self.job.caller, self.long)

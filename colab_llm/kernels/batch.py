@@ -1,6 +1,6 @@
 """One step's tokens as a flat list, and where their keys and values live.
 
-A layer's cache is [pages, 2 (keys, values), KV heads, PAGE, head size].
+A layer's cache is [blocks, 2 (keys, values), KV heads, BLOCK_SIZE, head size].
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,19 +11,9 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from colab_llm.kernels.blocks import SCRATCH_PAGE, pages_for
+from colab_llm.kernels.blocks import NULL_BLOCK, Chunk, blocks_for
 
 FIELDS = 4  # that `pack` writes for each token
-
-
-class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
-
-    tokens: Sequence[int]
-    position: int  # of the first
-    pages: Sequence[int]  # the sequence's, from position 0
-    slot: int = 0  # no other running sequence has it. State kept here starts afresh at position 0
-    long: bool = False  # the sequence is past the length where longrope changes its factors
 
 
 class Span(NamedTuple):
@@ -37,9 +27,9 @@ class Span(NamedTuple):
 class Batch:
     tokens: Tensor  # int32 [T]
     positions: Tensor  # int32 [T]
-    tables: Tensor  # int32 [T]: where each token's sequence starts in `pages`
+    tables: Tensor  # int32 [T]: where each token's sequence starts in `blocks`
     long: Tensor  # int32 [T]: `Chunk.long`
-    pages: Tensor  # int32: the sequences' pages, end to end
+    blocks: Tensor  # int32: the sequences' blocks, end to end
     spans: Sequence[Span]  # the chunks, as the host knows them
     memo: dict[Hashable, Any] = field(default_factory=dict)  # indices that all layers share
 
@@ -53,13 +43,13 @@ class Batch:
 def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], list[Span]]:
     """All of a step's input as one array, so that one copy takes it to the GPU.
 
-    Rows past the last chunk are padding, which reads and writes the scratch page alone.
+    Rows past the last chunk are padding, which reads and writes the null block alone.
     """
-    counts = [pages_for(chunk.position + len(chunk.tokens)) for chunk in chunks]
+    counts = [blocks_for(chunk.position + len(chunk.tokens)) for chunk in chunks]
     packed = np.zeros(FIELDS * rows + 1 + sum(counts), np.int32)
     tokens, positions, tables, long = packed[: FIELDS * rows].reshape(FIELDS, rows)
-    pages = packed[FIELDS * rows :]
-    pages[0] = SCRATCH_PAGE
+    blocks = packed[FIELDS * rows :]
+    blocks[0] = NULL_BLOCK
     spans, row, table = [], 0, 1
     for chunk, count in zip(chunks, counts, strict=True):
         length = len(chunk.tokens)
@@ -67,7 +57,7 @@ def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], lis
         positions[row : row + length] = np.arange(chunk.position, chunk.position + length)
         tables[row : row + length] = table
         long[row : row + length] = chunk.long
-        pages[table : table + count] = chunk.pages[:count]
+        blocks[table : table + count] = chunk.blocks[:count]
         spans.append(Span(row, length, chunk.position, chunk.slot))
         row, table = row + length, table + count
     return packed, spans

@@ -8,6 +8,8 @@ import psutil
 import torch
 
 from colab_llm.errors import SettingsError
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.reference.backend import ReferenceBackend
 from colab_llm.settings import Level, Precision
 
 CPU_CACHE_BYTES = 2_000_000_000
@@ -81,3 +83,14 @@ class Device:
         if self.where.type == "cuda":
             return torch.cuda.mem_get_info(self.where)[0]
         return psutil.virtual_memory().available
+
+
+def kernels_at(
+    level: Level, dtype: torch.dtype, eight_bit_cache: bool = False, cpu_int4: bool = False
+) -> KernelBackend:
+    if level == "torch":
+        return ReferenceBackend(dtype, eight_bit_cache, cpu_int4)
+    from colab_llm.kernels.triton import backend  # Triton may be absent
+
+    kind = backend.DequantizeBackend if level == "dequantize" else backend.TritonBackend
+    return kind(dtype, eight_bit_cache)

@@ -24,8 +24,8 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Codes:
-    """`y = x[:, order] @ (value * scale).T`, for N outputs, K inputs and G groups.
+class QuantizedWeight:
+    """`y = x[:, permutation] @ (value * scale).T`, for N outputs, K inputs and G groups.
 
     A value is `levels[code]` if there are levels, and else `code - zero`. With a byte a code, this
     form lives only while its layer loads.
@@ -37,7 +37,7 @@ class Codes:
     scale: Tensor  # float [N, G]
     zero: Tensor | None = None  # uint8 [N, G]; None for the middle of the codes' range
     levels: tuple[float, ...] | None = None  # any 16, or E4M3_LEVELS
-    order: Tensor | None = None  # int32 [K]
+    permutation: Tensor | None = None  # int32 [K]
 
     @classmethod
     def from_groups(
@@ -58,14 +58,14 @@ class Codes:
         weight = cls(codes, bits, group, scale[:, kept], None if zero is None else zero[:, kept])
         if torch.equal(in_order, group_of.long()):
             return weight
-        return replace(weight, codes=codes[:, order], order=order.int())
+        return replace(weight, codes=codes[:, order], permutation=order.int())
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self | None:
         """One weight with the outputs of all `parts`, if they code their inputs alike."""
         first = parts[0]
         kinds = {(part.bits, part.group, part.levels, part.zero is None) for part in parts}
-        if len(kinds) > 1 or not all(first.is_ordered_like(part) for part in parts):
+        if len(kinds) > 1 or not all(first.is_permuted_like(part) for part in parts):
             return None
         zeros = [part.zero for part in parts if part.zero is not None]
         return replace(
@@ -75,10 +75,10 @@ class Codes:
             zero=torch.cat(zeros) if zeros else None,
         )
 
-    def is_ordered_like(self, other: Self) -> bool:
-        if self.order is None or other.order is None:
-            return self.order is other.order
-        return torch.equal(self.order, other.order)
+    def is_permuted_like(self, other: Self) -> bool:
+        if self.permutation is None or other.permutation is None:
+            return self.permutation is other.permutation
+        return torch.equal(self.permutation, other.permutation)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -126,15 +126,15 @@ def join_fields(fields: Sequence[Tensor], width: int) -> Tensor:
     return packed
 
 
-class PlainCodes:
-    """`Codes` packed for plain torch, in a layout that whole-row operations can expand.
+class PackedCodes:
+    """`QuantizedWeight` packed for plain torch, in a layout that whole-row operations can expand.
 
     A byte holds inputs that lie a half, a quarter or an eighth of their run apart.
     """
 
-    def __init__(self, weight: Codes) -> None:
+    def __init__(self, weight: QuantizedWeight) -> None:
         self.shape, self.group, self.runs = weight.shape, weight.group, weight.runs
-        self.scale, self.zero, self.order = weight.scale, weight.zero, weight.order
+        self.scale, self.zero, self.permutation = weight.scale, weight.zero, weight.permutation
         if self.scale.itemsize > 2:  # as the kernels hold it
             self.scale = self.scale.half()
         device = weight.codes.device
@@ -148,7 +148,7 @@ class PlainCodes:
             self.planes.append([(join_fields(f.chunk(8 // w, 1), w), w) for f, w in planes])
 
     def before(self, x: Tensor) -> Tensor:
-        return x if self.order is None else x.index_select(1, self.order)
+        return x if self.permutation is None else x.index_select(1, self.permutation)
 
     def after(self, y: Tensor) -> Tensor:
         return y

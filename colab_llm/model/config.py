@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.blocks import PAGE, pages_for
+from colab_llm.kernels.blocks import BLOCK_SIZE, blocks_for
 from colab_llm.kernels.kv_cache import row_length
 from colab_llm.model.files import read_json
 from colab_llm.model.old_configs import modernised
@@ -31,7 +31,7 @@ _FIRST_FALCON = {
     "n_head_kv": "num_kv_heads",
     "n_layer": "num_hidden_layers",
 }
-_OWN_CACHE = ("falcon", "mpt", "bloom", "gpt_neo", "gpt_oss")  # in float32, not in pages
+_OWN_CACHE = ("falcon", "mpt", "bloom", "gpt_neo", "gpt_oss")  # in float32, not in blocks
 
 
 def read_config(folder: Path, settings: Settings) -> PreTrainedConfig:
@@ -181,7 +181,7 @@ def cache_bytes(config: PreTrainedConfig, tokens: int, dtype: torch.dtype) -> in
     if text.model_type in _OWN_CACHE or is_remote(config):
         dtype = torch.float32
     rows = (2 * heads * row_length(size, dtype) for heads, size in _key_shapes(text))
-    return sum(rows) * pages_for(tokens) * PAGE * dtype.itemsize
+    return sum(rows) * blocks_for(tokens) * BLOCK_SIZE * dtype.itemsize
 
 
 def _layer_config(text: Any, index: int, kind: str) -> Any:

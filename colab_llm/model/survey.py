@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from colab_llm.kernels.checks import AttentionShape
+from colab_llm.kernels.shapes import AttentionShape
 from colab_llm.model.tree import use_attention
 
 SURVEY = "colab_llm_survey"
@@ -31,12 +31,12 @@ class _Found:
     keys: list[Tensor] = field(default_factory=list)
 
 
-def survey(body: Any, tokens: Tensor) -> list[AttentionShape]:
+def survey(backbone: Any, tokens: Tensor) -> list[AttentionShape]:
     found, positions = _Found(), torch.arange(tokens.shape[1], device=tokens.device)[None]
-    use_attention(body, SURVEY)
+    use_attention(backbone, SURVEY)
     # With a mask given, transformers does not read the positions back to look for packed sequences.
     inputs = {"position_ids": positions, "attention_mask": torch.ones_like(tokens), "step": found}
-    body(input_ids=tokens, use_cache=False, **inputs)
+    backbone(input_ids=tokens, use_cache=False, **inputs)
     if not found.attention:
         raise Unpaged("its family takes no attention backend")
     return found.attention

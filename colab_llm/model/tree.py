@@ -70,32 +70,25 @@ def watch_inputs(
         yield
 
 
-@dataclass(frozen=True)
-class Halves:
-    """A tree cut after its last norm, so that logits are computed only for the rows that need them.
+def logits_of(tree: Any, backbone: Any, hidden: Tensor) -> Tensor:
+    """float32 [T, vocabulary], by the tree's own code: families scale and cap their logits.
 
-    A tree that cannot be cut is its own body, and its hidden states are its logits.
+    A tree that cannot be cut before its LM head is its own backbone, and `hidden` its logits.
     """
-
-    tree: Any
-    body: Any
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """float32 [T, vocabulary], by the tree's own code: families scale and cap their logits."""
-        if self.body is self.tree:
-            return hidden.float()
-        self.body.forward = lambda *_, **__: _Computed(hidden[None])
-        try:
-            unread = hidden.new_empty((1, len(hidden)), dtype=torch.long)
-            logits: Tensor = self.tree(input_ids=unread).logits[0]
-        finally:
-            del self.body.forward
-        return logits.float()
+    if backbone is tree:
+        return hidden.float()
+    backbone.forward = lambda *_, **__: _Computed(hidden[None])
+    try:
+        unread = hidden.new_empty((1, len(hidden)), dtype=torch.long)
+        logits: Tensor = tree(input_ids=unread).logits[0]
+    finally:
+        del backbone.forward
+    return logits.float()
 
 
 @dataclass(frozen=True)
 class _Computed:
-    """Stands for any body's output."""
+    """Stands for any backbone's output."""
 
     last_hidden_state: Tensor
 

@@ -13,8 +13,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.linear import Packed, Projection, build_linear
+from colab_llm.kernels.linear import Packed, Projection
+from colab_llm.kernels.reference.backend import EXACT
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization import looks_quantized, reader_by_tensors
 from colab_llm.model.quantization.quantize import quantize
@@ -64,7 +64,7 @@ class Weights:
         if name in self._shared:
             return self._shared[name].to(dtype)
         if len(shape) == 2 and (packed := self.packed(name, shape[0], shape[1])):
-            layer = build_linear([Projection(packed)], Kernels(torch.float32))
+            layer = EXACT.linear([Projection(packed)])
             tensor = layer.project(torch.eye(shape[1], device=self.device)).T.contiguous()
         elif self._bare(name) in self._made:
             tensor = self._convert(name, shape)

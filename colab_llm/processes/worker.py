@@ -14,7 +14,7 @@ from typing import Self
 
 import psutil
 
-from colab_llm.engine.messages import LENGTH, FromEngine, Pulse, frame
+from colab_llm.engine.messages import LENGTH, FromEngine, Heartbeat, frame
 
 log = logging.getLogger(__name__)
 KILLED = "killed, most likely for want of RAM"
@@ -36,7 +36,7 @@ class EngineProcess:
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
         self._heard = 0  # messages
-        self._patience: float | None = None  # known from the first pulse
+        self._patience: float | None = None  # known from the first heartbeat
         self._hung = False
 
     def send(self, message: object) -> None:
@@ -54,7 +54,7 @@ class EngineProcess:
         except (asyncio.IncompleteReadError, ConnectionError):
             raise StopAsyncIteration from None
         self._heard += 1
-        if isinstance(message, Pulse):
+        if isinstance(message, Heartbeat):
             self._patience = message.patience
         return message
 

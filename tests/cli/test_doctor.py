@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from colab_llm.cli import doctor
-from colab_llm.kernels import checks
+from colab_llm.kernels import self_tests
 from colab_llm.settings import Settings
 
 SECRET = "hf_SECRET"
@@ -45,7 +45,7 @@ def test_a_failed_check_is_named_and_fails_the_run(monkeypatch, capsys, options,
         raise RuntimeError(f"wrong with {SECRET}")
 
     if not options:
-        monkeypatch.setattr(checks, "require_agreement", wrong)
+        monkeypatch.setattr(self_tests, "require_agreement", wrong)
     assert doctor.run(Settings.parse(**options)) == 1
     report = capsys.readouterr().out
     assert re.search(said, report) and SECRET not in report

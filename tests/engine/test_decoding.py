@@ -10,15 +10,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from colab_llm.engine.decoding.dola import contrast
 from colab_llm.engine.messages import Cancel
+from colab_llm.engine.sampling.grammars import Grammars
 from colab_llm.generation import Sampling
-from tests.engine.guessing import lexicon
+from tests.engine.drafting import vocabulary
 from tests.local_engine import expected, job, run, start, tokens
 
 
 def test_grammars_share_a_batch_with_free_jobs_and_a_broken_one_fails_alone(tiny):
     (engine, ready), want = start(tiny), expected(tiny)
     prompt, patterns = want["prompt_ids"], [r"\d{3}-[a-f]{2}", "(yes|no|ü)!"]
-    engine.receive(lexicon(tiny, ready))
+    engine.receive(vocabulary(tiny, ready))
     held = [
         job(i, prompt, 30, Sampling(seed=i), grammar=LLMatcher.grammar_from_regex(pattern))
         for i, pattern in enumerate(patterns)
@@ -31,9 +32,24 @@ def test_grammars_share_a_batch_with_free_jobs_and_a_broken_one_fails_alone(tiny
     assert [output.finish for output in broken] == ["grammar"]
 
 
+@torch.inference_mode()
+def test_a_grammar_is_compiled_once_for_all_choices_and_keys_take_turns(tiny, monkeypatch):
+    (engine, ready), compiled, compile_one = start(tiny), [], Grammars._compile
+    monkeypatch.setattr(Grammars, "_compile", lambda g, x: compiled.append(x) or compile_one(g, x))
+    engine.receive(vocabulary(tiny, ready))
+    grammars = [LLMatcher.grammar_from_regex(f"{letter}+") for letter in "abcd"]
+    for number, caller in enumerate(["ana", "ana", "ana", "bo"]):
+        more = {"grammar": grammars[number], "caller": caller}
+        engine.receive([job(10 * number + choice, [5], 2, **more) for choice in range(4)])
+    finished = 0
+    while not engine.idle:
+        finished += sum(output.finish in ("stop", "length") for output in engine.step())
+    assert (compiled, finished) == ([grammars[at] for at in (0, 3, 1, 2)], 16)
+
+
 def test_a_number_ends_however_much_the_model_likes_digits_but_a_string_of_them_need_not(tiny):
     (engine, ready), tokenizer = start(tiny), AutoTokenizer.from_pretrained(tiny)
-    engine.receive(lexicon(tiny, ready))
+    engine.receive(vocabulary(tiny, ready))
     liking = {tokenizer.convert_tokens_to_ids(c): bias for c, bias in {"7": 90, "]": 50}.items()}
     finishes = []
     for kind in ("number", "string"):
@@ -73,7 +89,7 @@ def test_a_beam_search_finds_what_transformers_finds(small, seed):
     )
     sampling, got = Sampling(repetition_penalty=penalty, seed=0), defaultdict(list)
     engine.receive(
-        job(4, prompt[0].tolist(), 12, sampling, end_tokens=frozenset(ends), beams=beams, best=2)
+        [job(4, prompt[0].tolist(), 12, sampling, end_tokens=frozenset(ends), beams=beams, best=2)]
     )
     while not engine.idle:
         for output in engine.step():
@@ -85,7 +101,7 @@ def test_a_beam_search_finds_what_transformers_finds(small, seed):
 @torch.inference_mode()
 def test_a_cancelled_search_frees_all_its_beams(small):
     engine = small[1]
-    engine.receive(job(0, [3] * 20, 50, beams=4))
+    engine.receive([job(0, [3] * 20, 50, beams=4)])
     assert [engine.step() for _ in range(3)] == [[], [], []]
     engine.receive(Cancel(0))
     assert engine.idle and engine.scheduler.pool.free == 10

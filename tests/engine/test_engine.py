@@ -62,7 +62,7 @@ def test_an_end_token_stops_a_job(tiny):
 def test_a_cancelled_job_is_out_of_the_next_step(tiny):
     engine, _ = start(tiny)
     for number in (0, 1):
-        engine.receive(job(number, [5, 6, 7], 100))
+        engine.receive([job(number, [5, 6, 7], 100)])
     assert [output.id for output in engine.step()] == [0, 1]
     engine.receive(Cancel(0))
     assert [output.id for output in engine.step()] == [1]
@@ -71,7 +71,7 @@ def test_a_cancelled_job_is_out_of_the_next_step(tiny):
 @torch.inference_mode()
 def test_an_overflow_fails_its_own_job_alone_and_spoils_no_later_one(tiny):
     engine, want = start(tiny)[0], expected(tiny)
-    engine.runner.decoder.embedding[300] = torch.inf
+    engine.runner.model.embedding[300] = torch.inf
     for sampling in (Sampling(temperature=0), Sampling(seed=1, top_p=0.5, typical=0.5)):
         bad, good = run(engine, job(0, [300] * 40, sampling=sampling), job(1, want["prompt_ids"]))
         assert [(output.token, output.finish) for output in bad] == [(None, "overflow")]

@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,8 +7,8 @@ import torch
 from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.startup import Startup
 from colab_llm.hub.plan import plan_model
-from colab_llm.kernels import checks
 from colab_llm.kernels.device import Device
+from colab_llm.kernels.shapes import LinearShape, NormShape
 from colab_llm.model.layers.fused import FusedLayer
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
@@ -20,9 +21,12 @@ pytest.importorskip("triton")
 def tried(monkeypatch):
     """What is tried during the download, and what the load then asks for."""
     asked = []
-    monkeypatch.setattr(self_tests, "check_variant", lambda variant, *_: asked.append(variant))
-    monkeypatch.setattr(checks, "check_attention", lambda shape, *_: asked.append(shape))
-    monkeypatch.setattr(checks, "check_norm", lambda *_: None)
+
+    def note(_, kernels, device, shapes):
+        asked.extend(replace(s, wide=False) if isinstance(s, LinearShape) else s for s in shapes)
+        asked[:] = [shape for shape in asked if not isinstance(shape, NormShape)]
+
+    monkeypatch.setattr(self_tests.SelfTests, "run", note)
     monkeypatch.setattr(FusedLayer, "widen_where_needed", lambda *_: None)  # it would compile
 
     @torch.inference_mode()

@@ -43,7 +43,7 @@ def sequence(sampling, prompt=(1,), output=(), choice=0, **changes):
 
 
 def draw(sampler, logits, sequences):
-    return sampler.sample(logits.repeat(len(sequences), 1), sequences)
+    return sampler.sample(logits.repeat(len(sequences), 1), sequences).read()
 
 
 def distribution(logits, sampling):

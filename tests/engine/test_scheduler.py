@@ -1,5 +1,9 @@
 """The scheduler against a model of the cache, in which a slot holds the prefix that wrote it."""
 
+import subprocess
+import sys
+import tracemalloc
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -9,7 +13,7 @@ from colab_llm.engine.scheduler import Scheduler
 from colab_llm.engine.sequence import Sequence
 from tests.local_engine import job
 
-PAGES, CHUNK, MOST = 9, 24, 4
+BLOCKS, CHUNK, MOST = 9, 24, 4
 
 
 def test_a_long_prompt_comes_in_chunks_between_the_others_tokens():
@@ -42,10 +46,10 @@ def play(scheduler):
     return [(work.sequence.job.caller, work.length) for work in batch]
 
 
-@pytest.mark.parametrize("pages", [1000, 60], ids=["no free slot", "no free page"])
+@pytest.mark.parametrize("blocks", [1000, 60], ids=["no free slot", "no free block"])
 @pytest.mark.parametrize("prompt", [3, 40, 300])
-def test_a_second_caller_has_the_next_step_while_the_first_has_100_queued(pages, prompt):
-    scheduler = Scheduler(pages, CHUNK, most_running=16)
+def test_a_second_caller_has_the_next_step_while_the_first_has_100_queued(blocks, prompt):
+    scheduler = Scheduler(blocks, CHUNK, max_running=16)
     for number in range(100):
         scheduler.add(Sequence(job(number, [number] * prompt, 500, caller="ana")))
     for _ in range(30):
@@ -56,7 +60,7 @@ def test_a_second_caller_has_the_next_step_while_the_first_has_100_queued(pages,
 
 
 def test_two_callers_with_long_queues_end_up_with_half_the_places_each():
-    scheduler = Scheduler(1000, CHUNK, most_running=8)
+    scheduler = Scheduler(1000, CHUNK, max_running=8)
     for number in range(60):
         scheduler.add(
             Sequence(job(number, [number] * 9, 500, caller="ana" if number < 30 else "bo"))
@@ -75,6 +79,59 @@ def test_a_prefix_is_cached_for_its_own_caller_alone():
     assert cached == [0, 0, 32, 32]
 
 
+def blocked_by_a_stream():
+    """Ana decodes in over half of the cache, and Bo's prompt needs as much."""
+    scheduler = Scheduler(513, 8192)
+    scheduler.add(Sequence(job(0, [1] * 4200, 500, caller="ana")))
+    play(scheduler)
+    scheduler.add(Sequence(job(1, [2] * 4200, 500, caller="bo")))
+    assert play(scheduler) == [("ana", 1)]
+    return scheduler
+
+
+@pytest.mark.parametrize("caller", ["ana", "bo", "cy"])
+def test_a_short_prompt_passes_one_that_waits_for_blocks(caller):
+    scheduler = blocked_by_a_stream()
+    scheduler.add(Sequence(job(2, [3] * 5, caller=caller)))
+    assert play(scheduler) == [("ana", 1), (caller, 5)]
+
+
+def test_those_that_passed_a_waiting_prompt_cannot_starve_it():
+    scheduler = blocked_by_a_stream()
+    scheduler.add(Sequence(job(2, [3] * 3900, 500, caller="cy")))
+    assert play(scheduler) == [("ana", 1), ("cy", 3900)]
+    scheduler.add(Sequence(job(3, [4] * 3900, 500, caller="di")))
+    scheduler.remove(0)
+    for _ in range(2):
+        play(scheduler)
+    assert 1 in scheduler.running
+
+
+def test_a_waiting_prompt_preempts_those_that_passed_it_once_that_makes_room():
+    scheduler = blocked_by_a_stream()
+    scheduler.add(Sequence(job(2, [3] * 3950, 500, caller="cy")))
+    play(scheduler)
+    scheduler.remove(0)
+    scheduler.running[2].tokens.extend([1] * 100)  # so that the two no longer fit together
+    assert play(scheduler) == [("bo", 4200)] and scheduler.preemptions == 1
+
+
+def test_the_waiting_choices_of_a_request_hold_no_copy_of_its_prompt():
+    scheduler, prompt = Scheduler(2100, CHUNK), tuple(range(32_000))
+    tracemalloc.start()
+    for number in range(1024):
+        scheduler.add(Sequence(job(number, prompt)))
+    play(scheduler)
+    grown = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert grown < 20e6  # 1,024 copies would take 131 MB
+
+
+def test_the_scheduler_imports_no_torch():
+    code = "import sys, colab_llm.engine.scheduler; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def written_by(sequence, at):
     return sequence.job.caller, len(sequence.tokens) > 90, sequence.tokens[: at + 1]
 
@@ -82,7 +139,7 @@ def written_by(sequence, at):
 class Serving(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.scheduler, self.slots, self.jobs = Scheduler(PAGES, CHUNK, MOST, long_after=90), {}, 0
+        self.scheduler, self.slots, self.jobs = Scheduler(BLOCKS, CHUNK, MOST, long_after=90), {}, 0
 
     @rule(
         common=st.integers(0, 50),
@@ -111,31 +168,31 @@ class Serving(RuleBasedStateMachine):
         assert sum(work.length for work in batch if work.length > 1) <= CHUNK
         assert len({work.sequence.slot for work in batch}) == len(batch)
         for sequence, length in batch:
-            if sequence.decodes and sequence.generated % 5 == 0:  # wrong guesses
+            if sequence.is_decoding and sequence.generated % 5 == 0:  # wrong drafts
                 room = min(9, sequence.job.max_tokens - sequence.generated - 1)
                 for more in range(self.scheduler.reserve(sequence, room)):
                     at = len(sequence.tokens) + more
-                    self.slots[sequence.pages[at // 16], at % 16] = None
+                    self.slots[sequence.blocks[at // 16], at % 16] = None
             for at in range(sequence.computed, sequence.computed + length):
-                self.slots[sequence.pages[at // 16], at % 16] = written_by(sequence, at)
+                self.slots[sequence.blocks[at // 16], at % 16] = written_by(sequence, at)
         for work in batch:
             sequence = work.sequence
             self.scheduler.advance(work)
             for at in range(sequence.computed):
-                assert self.slots[sequence.pages[at // 16], at % 16] == written_by(sequence, at)
+                assert self.slots[sequence.blocks[at // 16], at % 16] == written_by(sequence, at)
             if not sequence.pending:
                 sequence.tokens.append(7)
                 if sequence.generated == sequence.job.max_tokens:
                     self.scheduler.remove(sequence.job.id)
 
     @invariant()
-    def each_page_but_the_scratch_one_is_free_or_held(self):
-        held = {page for sequence in self.scheduler.running.values() for page in sequence.pages}
-        assert 0 not in held and len(held) + self.scheduler.pool.free == PAGES - 1
+    def each_block_but_the_scratch_one_is_free_or_held(self):
+        held = {block for sequence in self.scheduler.running.values() for block in sequence.blocks}
+        assert 0 not in held and len(held) + self.scheduler.pool.free == BLOCKS - 1
 
     def teardown(self):
         self.steps(5000)
-        assert self.scheduler.idle and self.scheduler.pool.free == PAGES - 1
+        assert self.scheduler.idle and self.scheduler.pool.free == BLOCKS - 1
 
 
 TestServing = Serving.TestCase

@@ -1,4 +1,4 @@
-"""Guessing saves steps and changes no answer."""
+"""Speculation saves steps and changes no answer."""
 
 import itertools
 
@@ -8,70 +8,73 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from colab_llm.engine.speculation.cost_model import Guess, Pace
-from colab_llm.engine.speculation.ngram import Lookup
+from colab_llm.engine.speculation.cost_model import Candidate, CostModel
+from colab_llm.engine.speculation.ngram import NgramProposer
 from colab_llm.generation import Sampling
 from tests.conftest import CHECKPOINTS
-from tests.engine.guessing import assert_guessing_changes_nothing, guess_all, lexicon
+from tests.engine.drafting import assert_drafts_change_nothing, draft_all, vocabulary
 from tests.local_engine import expected, job, start, steps_of, tokens
 
 
 @given(st.lists(st.sampled_from([0, 1, 2, 0xD800, 151_000]), min_size=1, max_size=60), st.data())
-def test_a_lookup_guesses_what_followed_an_earlier_use_of_the_last_token(text, data):
-    lookup = Lookup(text[: data.draw(st.integers(1, len(text)))])
-    for end in range(len(lookup._text), len(text) + 1):
-        lookup.follow(seen := text[:end])
-        chances = lookup.chances(4)
+def test_an_ngram_proposer_drafts_what_followed_an_earlier_use_of_the_last_token(text, data):
+    ngram = NgramProposer(text[: data.draw(st.integers(1, len(text)))])
+    for end in range(len(ngram._text), len(text) + 1):
+        ngram.follow(seen := text[:end])
+        chances = ngram.chances(4)
         assert bool(chances) == (seen[-1] in seen[:-1]) and chances == sorted(chances)[::-1]
         if chances:
-            assert (seen[-1], lookup.guesses(4)[0]) in itertools.pairwise(seen)
+            assert (seen[-1], ngram.propose(4)[0]) in itertools.pairwise(seen)
 
 
-def test_a_lookup_takes_the_longest_match_and_resumes_a_quotation_after_an_edit():
+def test_an_ngram_proposer_takes_the_longest_match_and_resumes_a_quotation_after_an_edit():
     text = [1, 2, 3, 4, 5, 6, 7, 8, 50, 7, 9, 2, 3, 99, 1, 2, 3]
-    lookup = Lookup(text)
-    lookup.follow(text)
-    assert lookup.guesses(3) == [4, 5, 6]
+    ngram = NgramProposer(text)
+    ngram.follow(text)
+    assert ngram.propose(3) == [4, 5, 6]
     for token in (4, 5, 66, 7):
         text.append(token)
-        lookup.follow(text)
-    assert lookup.guesses(2) == [8, 50]
+        ngram.follow(text)
+    assert ngram.propose(2) == [8, 50]
 
 
-@pytest.mark.parametrize(("cost", "guesses"), [(0.0, 4), (0.25, 2), (1.0, 0)])
-def test_the_pace_settles_on_the_guesses_that_pay(cost, guesses):
-    pace, chances = Pace(), [*map(Guess, (0.8, 0.6, 0.2, 0.1))]
-    pace.timed(1, 0, 1.0)
+@pytest.mark.parametrize(("cost", "drafts"), [(0.0, 4), (0.25, 2), (1.0, 0)])
+def test_the_cost_model_settles_on_the_drafts_that_pay(cost, drafts):
+    costs, chances = CostModel(), [*map(Candidate, (0.8, 0.6, 0.2, 0.1))]
+    costs.timed(1, 0, 1.0)
     for _ in range(60):
-        taken = pace.worthwhile(1, chances)
-        pace.timed(1, taken, 1 + cost * taken)
-    assert taken == guesses
+        taken = costs.worthwhile(1, chances)
+        costs.timed(1, taken, 1 + cost * taken)
+    assert taken == drafts
 
 
 @pytest.mark.parametrize(("seconds", "alone", "for_two"), [(0.1, 3, 6), (0.4, 1, 2), (0.9, 0, 0)])
 def test_a_draft_is_asked_for_what_pays_for_its_own_steps(seconds, alone, for_two):
-    """At 0.4, one guess gives 1.7 tokens in 1.4 steps' time, and two give 2.1 in 1.8."""
-    pace, guesses = Pace(), [Guess(0.7, 1), Guess(0.4, 2), Guess(0.2, 3), Guess(0.1, 4)]
-    assert not pace.worthwhile(1, guesses)  # until there is a plain step to compare with
+    """At 0.4, one draft token gives 1.7 tokens in 1.4 steps' time, and two give 2.1 in 1.8."""
+    costs, drafts = (
+        CostModel(),
+        [Candidate(0.7, 1), Candidate(0.4, 2), Candidate(0.2, 3), Candidate(0.1, 4)],
+    )
+    assert not costs.worthwhile(1, drafts)  # until there is a plain step to compare with
     for sequences in (1, 2):
-        pace.timed(sequences, 0, 1.0)
-        pace.timed(sequences, 1, 1.0)
-    pace.timed_draft(seconds)
-    assert pace.worthwhile(1, guesses) == alone
-    assert pace.worthwhile(2, sorted(2 * guesses, reverse=True)) == for_two
+        costs.timed(sequences, 0, 1.0)
+        costs.timed(sequences, 1, 1.0)
+    costs.timed_proposer(seconds)
+    assert costs.worthwhile(1, drafts) == alone
+    assert costs.worthwhile(2, sorted(2 * drafts, reverse=True)) == for_two
 
 
 @pytest.mark.parametrize("cache_tokens", [None, 160])
 def test_answers_are_the_same_with_penalties_a_grammar_and_preemption(tiny, cache_tokens):
     engine, ready = start(tiny, cache_tokens=cache_tokens)
-    engine.receive(lexicon(tiny, ready))
+    engine.receive(vocabulary(tiny, ready))
     grammar = LLMatcher.grammar_from_regex("([ab]{3},){30}")
-    assert_guessing_changes_nothing(engine, grammar=grammar)
-    assert_guessing_changes_nothing(engine)
+    assert_drafts_change_nothing(engine, grammar=grammar)
+    assert_drafts_change_nothing(engine)
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_and_another_does_no_harm(tiny, monkeypatch):
-    guess_all(monkeypatch, most=4)
+    draft_all(monkeypatch, most=4)
     prompt = expected(tiny)["prompt_ids"]
     jobs = [job(i, prompt[i:], 41, Sampling(seed=i, frequency_penalty=2)) for i in range(2)]
     want, plain_steps = steps_of(start(tiny, speculate=False)[0], *jobs)
@@ -85,8 +88,8 @@ def test_a_model_that_drafts_for_itself_is_always_right_and_another_does_no_harm
 @torch.inference_mode()
 def test_a_quotation_takes_under_half_the_steps(smol_engine, smol_tokenizer, monkeypatch):
     # Its first costs, and none from the clock: other tests have run on this engine.
-    monkeypatch.setattr(smol_engine._guesser, "_pace", Pace())
-    monkeypatch.setattr(Pace, "timed", lambda *_: None)
+    monkeypatch.setattr(smol_engine._speculator, "_costs", CostModel())
+    monkeypatch.setattr(CostModel, "timed", lambda *_: None)
     text = "The committee met on Tuesday and agreed to postpone the harbour project until spring."
     prompt = smol_tokenizer.encode(f"Original: {text}\nExact copy: The committee")
     [outputs], steps = steps_of(smol_engine, job(0, prompt, 14))

@@ -58,7 +58,9 @@ def hollow_t4(monkeypatch):
 
 
 def written(shape, folder):
-    return shapes.folder_of(shapes.repo(shape, (shape["hidden_size"] > 1000 and "gptq") or None), folder / "model")
+    return shapes.folder_of(
+        shapes.repo(shape, (shape["hidden_size"] > 1000 and "gptq") or None), folder / "model"
+    )
 
 
 def planned(folder, **options):
@@ -78,7 +80,24 @@ def test_the_cache_is_as_large_as_planned_and_not_much_larger(hollow_t4, tmp_pat
     fit = planned(folder)
     engine, ready = start_on_gpu(folder, cache_tokens=None)
     cache = sum(layer.nbytes for layer in set(engine.runner.cache.pages))
-    print("\nRESULT", name, "room", fit.room/1e6, "cache", cache/1e6, fit.context, ready.context, "weights", fit.weights/1e6, (hollow_t4.memory.allocated-cache)/1e6, "free", fit.free/1e6, "working", (fit.free-fit.weights-(cache + 64*engine.runner.decoder.state_bytes)/.9)/1e6, engine.runner.decoder.state_bytes)
+    print(
+        "\nRESULT",
+        name,
+        "room",
+        fit.room / 1e6,
+        "cache",
+        cache / 1e6,
+        fit.context,
+        ready.context,
+        "weights",
+        fit.weights / 1e6,
+        (hollow_t4.memory.allocated - cache) / 1e6,
+        "free",
+        fit.free / 1e6,
+        "working",
+        (fit.free - fit.weights - (cache + 64 * engine.runner.decoder.state_bytes) / 0.9) / 1e6,
+        engine.runner.decoder.state_bytes,
+    )
     assert ready.context >= fit.context
     assert fit.room <= cache < fit.room + 0.5e9
 

@@ -17,24 +17,25 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from colab_llm.kernels import checks
 from colab_llm.kernels import quantized as codes
-from colab_llm.kernels.backend import kernels_at
-from colab_llm.kernels.batch import Batch, Chunk, pack
-from colab_llm.kernels.linear_checks import MATMUL_TOKENS, Variant, random_weight
-from colab_llm.kernels.reference.attention import Rotary
+from colab_llm.kernels.backend import Rotary
+from colab_llm.kernels.batch import Batch, pack
+from colab_llm.kernels.blocks import Chunk
+from colab_llm.kernels.device import kernels_at
+from colab_llm.kernels.self_tests import random_weight
+from colab_llm.kernels.shapes import AttentionShape, LinearShape, WeightFormat
+from colab_llm.kernels.triton.backend import MATMUL_TOKENS
 from colab_llm.kernels.triton.linear import FUSED_TOKENS, TiledLinear
-from colab_llm.kernels.triton.tiles import Form
 
 N = 640  # the fewest outputs at which a T4 takes two tiles a program
-USUAL = Variant((Form("asymmetric", N, 3584, 4, 128),), bias=True, gated=True)
+USUAL = LinearShape((WeightFormat("asymmetric", N, 3584, 4, 128),), bias=True, gated=True)
 OTHERS = [
-    Variant((Form("symmetric", N, 4096, 0),), ordered=True, residual=True),
-    Variant((Form("levels", N, 576, 4, 64),)),
-    Variant((Form("mcg", N, 4096, 3),), residual=True),
+    LinearShape((WeightFormat("symmetric", N, 4096, 0),), permuted=True, residual=True),
+    LinearShape((WeightFormat("levels", N, 576, 4, 64),)),
+    LinearShape((WeightFormat("mcg", N, 4096, 3),), residual=True),
 ]
 EVERY_DECODER = [
-    Variant((Form(kind, N, 4096, bits, group),))
+    LinearShape((WeightFormat(kind, N, 4096, bits, group),))
     for kind, widths, group in [
         ("symmetric", codes.WIDTHS, 128),
         ("asymmetric", (8, 4, 3, 2), 128),
@@ -50,12 +51,12 @@ EVERY_DECODER = [
     for bits in widths
 ]
 ATTENTIONS = [  # and whether the cache has 8 bits
-    (checks.AttentionShape(32, 8, 128, norms=True, rotated=128), False),
-    (checks.AttentionShape(32, 8, 128, rotated=96), True),
-    (checks.AttentionShape(9, 3, 64, rotated=64), False),
-    (checks.AttentionShape(12, 1, 80, window=4096, rotated=80), False),
-    (checks.AttentionShape(8, 4, 256, softcap=50.0), False),
-    (checks.AttentionShape(8, 2, 512), False),
+    (AttentionShape(32, 8, 128, norms=True, rotated=128), False),
+    (AttentionShape(32, 8, 128, rotated=96), True),
+    (AttentionShape(9, 3, 64, rotated=64), False),
+    (AttentionShape(12, 1, 80, window=4096, rotated=80), False),
+    (AttentionShape(8, 4, 256, softcap=50.0), False),
+    (AttentionShape(8, 2, 512), False),
 ]
 
 
@@ -111,7 +112,7 @@ def half(*shape):
 
 def launcher(variant, dtype=torch.float16):
     k = variant.forms[0].k
-    order = torch.randperm(k).int() if variant.ordered else None
+    order = torch.randperm(k).int() if variant.permuted else None
     weights = [random_weight(form, "cpu", order) for form in variant.forms]
     layer = TiledLinear(weights, half(N) if variant.bias else None, variant.gated, fused=True)
     return lambda tokens: layer.project(

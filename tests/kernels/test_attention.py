@@ -4,13 +4,17 @@ import pytest
 import torch
 
 from colab_llm.errors import EngineError
-from colab_llm.kernels import checks
-from colab_llm.kernels.backend import Kernels, kernels_at
-from colab_llm.kernels.batch import Batch, Chunk, pack
+from colab_llm.kernels import self_tests
+from colab_llm.kernels.backend import Rotary
+from colab_llm.kernels.batch import Batch, pack
+from colab_llm.kernels.blocks import Chunk
+from colab_llm.kernels.device import kernels_at
 from colab_llm.kernels.kv_cache import decode, encode
 from colab_llm.kernels.reference import attention
-from colab_llm.kernels.reference.attention import Rotary
+from colab_llm.kernels.reference.backend import ReferenceBackend
+from colab_llm.kernels.shapes import AttentionShape
 from tests.conftest import DEVICE
+from tests.kernels.self_testing import run_self_tests
 
 pytest.importorskip("triton")
 
@@ -34,10 +38,10 @@ def seeded():
         (2, 1, 512, 20, False, 512, None, torch.float16),
     ],
 )
-def test_attention_over_scattered_pages(
+def test_attention_over_scattered_blocks(
     level, heads, kv_heads, size, window, norms, rotated, softcap, stored_as
 ):
-    """Unwritten slots hold NaN, as a page may after a request that overflowed."""
+    """Unwritten slots hold NaN, as a block may after a request that overflowed."""
     kernels, tolerance = (
         kernels_at(level, torch.float16),
         0.05 if stored_as == torch.uint8 else 8e-3,
@@ -77,20 +81,20 @@ def test_attention_over_scattered_pages(
             got = kernels.attend(qkv, cache, batch, size**-0.5, window, softcap)
             torch.testing.assert_close(got.float(), want, atol=tolerance, rtol=0)
 
-    step(Kernels(torch.float16), [(1, 0, 15), (2, 0, 150), (3, 0, 7)], attend=False)
+    step(ReferenceBackend(torch.float16), [(1, 0, 15), (2, 0, 150), (3, 0, 7)], attend=False)
     step(kernels, [(0, 0, 1), (2, 150, 151), (1, 15, 17)])
     step(kernels, [(1, 17, 18), (3, 7, 72)])
 
 
 def test_the_load_time_check_passes_the_attention_kernel_and_catches_a_lost_window():
-    shape, kernels = (
-        checks.AttentionShape(2, 1, 32, 20, True, rotated=32),
-        kernels_at("eager", torch.float16),
-    )
-    checks.check_attention(shape, kernels, DEVICE, torch.uint8)
-    unwindowed = Kernels(torch.float16, attend=lambda *given: attention.attend(*given[:4], None))
+    class Unwindowed(ReferenceBackend):
+        def attend(self, *given):
+            return super().attend(*given[:4], None)
+
+    shape = AttentionShape(2, 1, 32, 20, True, rotated=32)
+    run_self_tests(kernels_at("eager", torch.float16, eight_bit_cache=True), shape, DEVICE)
     with pytest.raises(EngineError, match="attention kernel gave a wrong result"):
-        checks.check_attention(shape, unwindowed, DEVICE)
+        self_tests.check_attention(shape, Unwindowed(torch.float16), DEVICE, (2, 64))
 
 
 def test_sdpa_never_gets_heads_with_a_stride_of_zero(monkeypatch):
@@ -102,7 +106,9 @@ def test_sdpa_never_gets_heads_with_a_stride_of_zero(monkeypatch):
         return sdpa(queries, keys, values, *rest, **named)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", watched)
-    checks.check_attention(checks.AttentionShape(8, 2, 32, 20), Kernels(torch.float16), DEVICE)
+    self_tests.check_attention(
+        AttentionShape(8, 2, 32, 20), ReferenceBackend(torch.float16), DEVICE, (2, 64)
+    )
     assert strides and all(strides)
 
 

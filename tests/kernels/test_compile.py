@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from colab_llm.kernels.linear_checks import MATMUL_TOKENS
+from colab_llm.kernels.triton.backend import MATMUL_TOKENS
 
 pytest.importorskip("triton")
 from colab_llm.kernels.triton.linear import FUSED_TOKENS

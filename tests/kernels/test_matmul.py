@@ -9,13 +9,16 @@ import pytest
 import torch
 
 from colab_llm.errors import EngineError
-from colab_llm.kernels import linear_checks
-from colab_llm.kernels.backend import Kernels, kernels_at
-from colab_llm.kernels.linear import Projection, build_linear, fold_order
-from colab_llm.kernels.linear_checks import check_variant, random_weight, slow_note, variants_of
-from colab_llm.kernels.quantized import Codes, Run
-from colab_llm.kernels.triton.tiles import Form
+from colab_llm.kernels import self_tests
+from colab_llm.kernels.device import kernels_at
+from colab_llm.kernels.linear import Projection, fold_permutation
+from colab_llm.kernels.quantized import QuantizedWeight, Run
+from colab_llm.kernels.reference.backend import EXACT, ReferenceBackend
+from colab_llm.kernels.reference.linear import slow_note
+from colab_llm.kernels.self_tests import random_weight
+from colab_llm.kernels.shapes import WeightFormat
 from tests.conftest import DEVICE
+from tests.kernels.self_testing import run_self_tests
 
 triton = pytest.importorskip("triton")
 
@@ -28,16 +31,18 @@ def seeded():
     torch.manual_seed(0)
 
 
-def weight_of(kind, n, k, bits, group=0, ordered=False):
+def weight_of(kind, n, k, bits, group=0, permuted=False):
     order = torch.randperm(k, generator=torch.Generator().manual_seed(k)).int().to(DEVICE)
-    return random_weight(Form(kind, n, k, bits, group), DEVICE, order if ordered else None)
+    return random_weight(WeightFormat(kind, n, k, bits, group), DEVICE, order if permuted else None)
 
 
 def dense(weight):
     """The float32 [N, K] that a weight stands for, worked out one bit or code at a time."""
     if torch.is_tensor(weight):
         return weight.float()
-    return (dense_codes if isinstance(weight, Codes) else dense_trellis)(weight).to(DEVICE)
+    return (dense_codes if isinstance(weight, QuantizedWeight) else dense_trellis)(weight).to(
+        DEVICE
+    )
 
 
 def dense_codes(weight):
@@ -53,7 +58,7 @@ def dense_codes(weight):
     else:
         values = weight.codes.float() - weight.zero[:, group]
     values = values * weight.scale[:, group]
-    return values if weight.order is None else values[:, weight.order.argsort()]
+    return values if weight.permutation is None else values[:, weight.permutation.argsort()]
 
 
 def dense_trellis(weight):
@@ -89,7 +94,7 @@ def assert_layer(weights, level, tokens, gated=False, extras=True, size=1):
         want = gate * gate.sigmoid() * factor
     residual = torch.randn_like(want) if extras else None
     parts = [Projection(w, b if extras else None) for w, b in zip(weights, biases, strict=True)]
-    got = build_linear(parts, kernels_at(level, torch.float16), gated).project(x, residual)
+    got = kernels_at(level, torch.float16).linear(parts, gated).project(x, residual)
     assert got.dtype == (torch.float32 if extras else x.dtype)
     want = want + residual if extras else want
     torch.testing.assert_close(got.float(), want, atol=3e-3 * want.abs().max(), rtol=0)
@@ -191,9 +196,9 @@ def test_a_dense_part_beside_a_packed_one(size):
 @pytest.mark.parametrize("level", LEVELS)
 def test_float32_rows_do_not_overflow_where_every_product_is_large(level):
     codes = torch.full((16, 512), 15, dtype=torch.uint8, device=DEVICE)
-    packed = Codes(codes, 4, 512, torch.full((16, 1), 1000.0, device=DEVICE))
+    packed = QuantizedWeight(codes, 4, 512, torch.full((16, 1), 1000.0, device=DEVICE))
     for weight in packed, dense(packed).half():
-        layer = build_linear([Projection(weight)], kernels_at(level, torch.float16))
+        layer = kernels_at(level, torch.float16).linear([Projection(weight)])
         got = layer(torch.full((1, 1, 512), 1e6, device=DEVICE))
         torch.testing.assert_close(got, torch.full_like(got, 7000 * 512e6), atol=0, rtol=2e-3)
 
@@ -232,7 +237,9 @@ def test_runs_shorter_than_a_step_and_groups_of_uneven_sizes(level):
     codes = torch.cat([torch.randint(1 << bits, (16, inputs)) for bits, inputs in runs], 1)
     group_of = torch.repeat_interleave(torch.tensor([32, 16, 48, 64]))
     scale = (torch.rand(16, 4) / torch.tensor([256, 32, 8, 4])).half()
-    weight = Codes.from_groups(codes.byte().to(DEVICE), runs, group_of.to(DEVICE), scale.to(DEVICE))
+    weight = QuantizedWeight.from_groups(
+        codes.byte().to(DEVICE), runs, group_of.to(DEVICE), scale.to(DEVICE)
+    )
     assert torch.equal(weight.scale.repeat_interleave(weight.group, 1).cpu(), scale[:, group_of])
     assert_layer([weight], level, 2)
 
@@ -240,9 +247,11 @@ def test_runs_shorter_than_a_step_and_groups_of_uneven_sizes(level):
 @pytest.mark.parametrize("tokens", [1, 300])
 @pytest.mark.parametrize(("kind", "n", "group"), [("asymmetric", 1088, 32), ("symmetric", 48, 128)])
 def test_torchs_cpu_kernel_is_within_bfloat16s_rounding(tokens, kind, n, group):
-    weight = random_weight(Form(kind, n, 576, 4, group), "cpu", torch.randperm(576).int())
+    weight = random_weight(WeightFormat(kind, n, 576, 4, group), "cpu", torch.randperm(576).int())
     x, bias = torch.randn(tokens, 576), torch.randn(n)
-    got = build_linear([Projection(weight, bias)], Kernels(torch.float32, "cpu")).project(x)
+    got = (
+        ReferenceBackend(torch.float32, cpu_int4=True).linear([Projection(weight, bias)]).project(x)
+    )
     want = x @ dense_codes(weight).T + bias
     torch.testing.assert_close(got, want, atol=0.01 * want.abs().max(), rtol=0)
 
@@ -250,14 +259,14 @@ def test_torchs_cpu_kernel_is_within_bfloat16s_rounding(tokens, kind, n, group):
 @pytest.mark.parametrize("sizes", [[64, 64], [128]])
 def test_the_order_of_down_folds_into_gate_and_up(sizes):
     def mlp(gate_up, down):
-        first = build_linear(gate_up, Kernels(torch.float32), gated=True)
-        return build_linear([down], Kernels(torch.float32))(first(x))
+        first = EXACT.linear(gate_up, gated=True)
+        return EXACT.linear([down])(first(x))
 
     x, down = torch.randn(3, 32, device=DEVICE), weight_of("asymmetric", 32, 64, 4, 32, True)
     biases = [torch.randn(n, device=DEVICE) for n in sizes]
     gate_up = [Projection(weight_of("symmetric", len(b), 32, 3, 32), b) for b in biases]
-    folded = fold_order(gate_up, Projection(down))
-    assert folded[1].weight.order is None
+    folded = fold_permutation(gate_up, Projection(down))
+    assert folded[1].weight.permutation is None
     torch.testing.assert_close(mlp(*folded), mlp(gate_up, Projection(down)))
 
 
@@ -267,8 +276,8 @@ def test_the_load_time_check_passes_and_catches_one_wrong_order_of_codes(monkeyp
     monkeypatch.setattr(tiled_linear, "FUSED_TOKENS", 2)
     kernels, right = kernels_at("eager", torch.float16), tiled_linear.pack_tiles
     parts = [weight_of("symmetric", 16, 64, 4, 64), torch.randn(16, 64, device=DEVICE)]
-    [variant] = variants_of([(build_linear([Projection(part) for part in parts], kernels), True)])
-    check_variant(variant, kernels, DEVICE, wide=True)
+    [variant] = kernels.linear([Projection(part) for part in parts]).shapes(wide=True)
+    run_self_tests(kernels, variant, DEVICE)
 
     def swapped(weight):
         codes = weight.codes.unflatten(1, (-1, 8))[..., [1, 0, 2, 3, 4, 5, 6, 7]].flatten(1)
@@ -276,7 +285,7 @@ def test_the_load_time_check_passes_and_catches_one_wrong_order_of_codes(monkeyp
 
     monkeypatch.setattr(tiled_linear, "pack_tiles", swapped)
     with pytest.raises(EngineError, match="matmul gave a wrong result"):
-        check_variant(variant, kernels, DEVICE, wide=False)
+        run_self_tests(kernels, variant, DEVICE)
 
 
 @pytest.mark.parametrize("form", [("mul1", 18944, 128, 2), ("symmetric", 18944, 192, 0)], ids=str)
@@ -286,11 +295,11 @@ def test_the_check_of_a_layer_too_wide_for_it_compiles_what_the_layer_runs(form,
         compiled.add(tuple(x for p, x in arguments if p.annotation is triton.language.constexpr))
 
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda k, _: partial(launch, k))
-    monkeypatch.setattr(linear_checks, "require_agreement", lambda *_: None)
+    monkeypatch.setattr(self_tests, "require_agreement", lambda *_: None)
     monkeypatch.setattr(torch, "mm", lambda *_, out: out)
     kernels, compiled = kernels_at("eager", torch.float16), set()
-    layer = build_linear([Projection(weight_of(*form)) for _ in range(2)], kernels, gated=True)
-    check_variant(*variants_of([(layer, False)]), kernels, DEVICE, wide=False)
+    layer = kernels.linear([Projection(weight_of(*form)) for _ in range(2)], gated=True)
+    run_self_tests(kernels, *layer.shapes(), DEVICE)
     checked = set(compiled)
     for tokens in (1, 16, 64, 130):
         layer.project(torch.zeros(tokens, form[2], device=DEVICE).half())
@@ -300,7 +309,7 @@ def test_the_check_of_a_layer_too_wide_for_it_compiles_what_the_layer_runs(form,
 def test_the_owner_is_told_of_layers_that_miss_the_kernels():
     def note(group):
         parts = [Projection(weight_of("symmetric", 16, 120, 4, group))]
-        return slow_note([(build_linear(parts, kernels_at("eager", torch.float16)), False)])
+        return slow_note(kernels_at("eager", torch.float16).linear(parts))
 
     assert note(40) is None
     assert "multiples of 8" in note(20)

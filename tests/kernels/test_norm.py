@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from colab_llm.kernels.backend import kernels_at
+from colab_llm.kernels.device import kernels_at
 from tests.conftest import DEVICE
 
 pytest.importorskip("triton")

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.linear import Projection, build_linear
+from colab_llm.kernels.device import kernels_at
+from colab_llm.kernels.linear import Projection
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization import reader_for
 from colab_llm.model.tree import empty_tree
@@ -61,13 +61,16 @@ def bytes_held(thing, seen):
 def test_weights_stay_within_a_quarter_of_their_size_on_disk(folder, matmul):
     if matmul == "tensor cores":
         pytest.importorskip("triton")
+    kernels = kernels_at(
+        "eager" if matmul == "tensor cores" else "torch", torch.float16, cpu_int4=matmul == "cpu"
+    )
     [file] = folder.glob("*.safetensors")
     checkpoint, reader = Checkpoint([file], torch.device("cpu")), reader_for(folder)
     stored, held, on_disk = load_file(file), 0, 0
     for name, module in empty_tree(AutoConfig.from_pretrained(folder)).named_modules():
         if reader.holds(checkpoint, name):
             weight = reader.read(checkpoint, name, *module.weight.shape)
-            layer = build_linear([Projection(weight)], Kernels(torch.float16, matmul))
+            layer = kernels.linear([Projection(weight)])
             held += bytes_held(layer, set())
             on_disk += sum(t.nbytes for key, t in stored.items() if key.startswith(f"{name}."))
     assert 0.65 < held / on_disk < 1.25

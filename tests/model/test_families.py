@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from colab_llm.engine.decoding.dola import layer_inputs
 from colab_llm.errors import ModelError, SettingsError
-from colab_llm.kernels.batch import Chunk
+from colab_llm.kernels.blocks import Chunk
 from colab_llm.model.config import cache_bytes
-from tests.engine.guessing import assert_guessing_changes_nothing
+from tests.engine.drafting import assert_drafts_change_nothing
 from tests.local_engine import assert_follows, job, run, start, tokens
 from tests.model.tiny_models import (
     FAMILIES,
@@ -29,7 +30,7 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
     model = random_model(family, **changes)
     model.save_pretrained(tmp_path)
     monkeypatch.setattr("colab_llm.kernels.device.Device.chunk", 40)
-    monkeypatch.setattr("colab_llm.engine.worker.startup.PLAIN_CHUNK", 40)
+    monkeypatch.setattr("colab_llm.model.sequential.PREFILL_CHUNK", 40)
     engine, ready = start(tmp_path, cache_tokens=96, speculate=False)
     assert path_of(ready) == path
     starts, compute = [], engine.runner.hidden_states
@@ -38,7 +39,7 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
         starts.extend(chunk.position for chunk in chunks if len(chunk.tokens) > 1)
         return compute(chunks)
 
-    # The two prompts fill all six pages, and each needs one more for its answer.
+    # The two prompts fill all six blocks, and each needs one more for its answer.
     engine.runner.hidden_states, first_turns = watched, prompts(61, 29)
     answers = run(engine, *(job(i, p, 6, logprobs=0) for i, p in enumerate(first_turns)))
     prefills = len(starts)
@@ -49,14 +50,14 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
     assert prefills >= 4, "two chunks, the short prompt, and that again after its preemption"
     assert answers[2][-1].cached_tokens == (32 if path in ("fused", "paged") else 0)
     if path in ("fused", "paged", "hybrid"):
-        assert cache_bytes(model.config, 16, torch.float32) == engine.runner.page_bytes
+        assert cache_bytes(model.config, 16, torch.float32) == engine.runner.block_bytes
 
 
 @pytest.mark.once
 @pytest.mark.parametrize("family", FAMILIES)
-def test_guessing_changes_no_answer_of_a_family(family, tmp_path):
+def test_speculation_changes_no_answer_of_a_family(family, tmp_path):
     random_model(family, **FAMILIES[family][1]).save_pretrained(tmp_path)
-    assert_guessing_changes_nothing(start(tmp_path)[0], length=16)  # to past the window
+    assert_drafts_change_nothing(start(tmp_path)[0], length=16)  # to past the window
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_longrope_changes_its_factors_for_each_sequence_as_it_grows(tmp_path):
     model = random_model("phi3", original_max_position_embeddings=32, rope_scaling=rope)
     model.save_pretrained(tmp_path)
     [text] = prompts(50)
-    texts = [text[:20], text[:30], text]  # short, crossing and long, with a page in common
+    texts = [text[:20], text[:30], text]  # short, crossing and long, with a block in common
     answers = run(start(tmp_path)[0], *(job(i, p, 5, logprobs=0) for i, p in enumerate(texts)))
     for prompt, outputs in zip(texts, answers, strict=True):
         for count, output in enumerate(outputs):
@@ -121,16 +122,16 @@ def test_layer_states_are_the_inputs_of_transformers_own_layers(tmp_path, family
     model.save_pretrained(tmp_path)
     runner = start(tmp_path)[0].runner
     chunks = [Chunk(text, 0, [slot + 1], slot) for slot, text in enumerate(texts)]
-    hidden, early = runner.layer_states(chunks, [0, 1], rows := [3, 8, 12])
+    hidden, early = layer_inputs(runner, chunks, [0, 1], rows := [3, 8, 12])
     seen = [model(torch.tensor([text]), output_hidden_states=True) for text in texts]
     want = torch.cat([torch.cat(each.hidden_states[:2]) for each in seen], 1)
     torch.testing.assert_close(early, want[:, rows], atol=1e-4, rtol=1e-4)
     want = torch.cat([each.logits[0] for each in seen])
     torch.testing.assert_close(runner.logits(hidden), want, atol=1e-4, rtol=1e-4)
-    assert (runner.depth, want.shape[1]) == (model.config.num_hidden_layers, VOCABULARY)
+    assert (runner.model.depth, want.shape[1]) == (model.config.num_hidden_layers, VOCABULARY)
 
 
-def test_the_state_of_a_finished_sequence_goes_when_its_pages_do(tmp_path):
+def test_the_state_of_a_finished_sequence_goes_when_its_blocks_do(tmp_path):
     random_model("mpt").save_pretrained(tmp_path)
     engine, _ = start(tmp_path, cache_tokens=64)
     run(engine, *(job(i, prompt, 2) for i, prompt in enumerate(prompts(9, 9, 9, 9))))

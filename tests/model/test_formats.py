@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.linear import Projection, build_linear
+from colab_llm.kernels.linear import Projection
+from colab_llm.kernels.reference.backend import EXACT
 from colab_llm.kernels.triton.tiles import pack_tiles
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization import reader_for
@@ -24,7 +24,7 @@ QUERY = "model.layers.0.self_attn.q_proj"  # 128 by 128
 
 
 def dense(weight):
-    layer = build_linear([Projection(weight)], Kernels(torch.float32))
+    layer = EXACT.linear([Projection(weight)])
     return layer(torch.eye(weight.shape[1])).T
 
 

@@ -1,20 +1,22 @@
 """Every format on a real GPU, and the EXL formats beside ExLlama itself. Skipped without one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from colab_llm import serve
-from colab_llm.kernels.backend import kernels_at
-from colab_llm.kernels.checks import agree
-from colab_llm.kernels.linear import Projection, build_linear
-from colab_llm.kernels.linear_checks import Variant, check_variant, random_weight
+from colab_llm.kernels.device import kernels_at
+from colab_llm.kernels.linear import Projection
+from colab_llm.kernels.self_tests import agree, random_weight
+from colab_llm.kernels.shapes import LinearShape, WeightFormat
 from colab_llm.kernels.trellis import MULTIPLIERS
-from colab_llm.kernels.triton.tiles import Form
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization import reader_for
 from tests.clients import assert_answers_eight_streams, assert_gives_expected
 from tests.conftest import CHECKPOINTS, DEVICE
+from tests.kernels.self_testing import run_self_tests
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 NAMES = sorted(path.parent.name for path in CHECKPOINTS.glob("*/expected.json"))
@@ -42,15 +44,21 @@ def test_four_bits_on_load_answer_a_team_from_graphs(smol):
     ],
 )
 def test_each_decoder_at_the_shapes_of_a_7b(kind, bits, group):
-    gate_up, down = Form(kind, 37888, 3584, bits, group), Form(kind, 3584, 18944, bits, group)
-    for variant in Variant((gate_up,), gated=True), Variant((down,), True, True, residual=True):
-        check_variant(variant, kernels_at("eager", torch.float16), DEVICE, wide=True)
+    gate_up, down = (
+        WeightFormat(kind, 37888, 3584, bits, group),
+        WeightFormat(kind, 3584, 18944, bits, group),
+    )
+    for variant in (
+        LinearShape((gate_up,), gated=True),
+        LinearShape((down,), True, True, residual=True),
+    ):
+        run_self_tests(kernels_at("eager", torch.float16), replace(variant, wide=True), DEVICE)
 
 
 def assert_multiplies_like(weight, theirs):
     """`theirs` is [K, N], padding included."""
     n, k = weight.shape
-    layer = build_linear([Projection(weight)], kernels_at("eager", torch.float16))
+    layer = kernels_at("eager", torch.float16).linear([Projection(weight)])
     for tokens in (1, 200):
         x = torch.randn(tokens, k, device=DEVICE).half()
         assert agree(layer.project(x), x.float() @ theirs[:k, :n].float(), tolerance=0.005)
@@ -75,7 +83,7 @@ def test_exl2_beside_exllamav2():
 )
 def test_exl3_beside_exllamav3(codebook, bits):
     exllama = pytest.importorskip("exllamav3.modules.quant.exl3")
-    weight = random_weight(Form(codebook, 1536, 576, bits), DEVICE)
+    weight = random_weight(WeightFormat(codebook, 1536, 576, bits), DEVICE)
     tensors = {"suh": weight.input_scale, "svh": weight.output_scale}
     tensors["trellis"] = weight.rings.transpose(0, 1).contiguous().view(torch.int16)
     if codebook != "3inst":

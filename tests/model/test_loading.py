@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from colab_llm.errors import ModelError, SettingsError
-from colab_llm.kernels.batch import Chunk
-from colab_llm.kernels.linear import PlainLinear
-from colab_llm.model.loader import linears
+from colab_llm.kernels.blocks import Chunk
+from colab_llm.kernels.linear import Linear
+from colab_llm.kernels.reference.linear import PlainLinear
 from tests.gptq_writer import quantize, write_gptq
 from tests.local_engine import expected, job, run, start, tokens
 from tests.model.tiny_models import (
@@ -76,7 +76,7 @@ def as_gptq(model, folder, pattern, split=None):
 
 
 def packed_count(engine):
-    return sum(isinstance(each, PlainLinear) for each, _ in linears(engine.runner.decoder.body))
+    return sum(isinstance(each, PlainLinear) for each in engine.runner.model.tree.modules())
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_quantized_embedding_stays_packed(tmp_path, family):
     write_gptq(model, tmp_path, suffix=("embed_tokens.weight", "embed_tokens_per_layer.weight"))
     edit_weights(tmp_path, lambda tensors: dict(model.named_buffers()) | tensors)
     assert_matches(model, tmp_path, SHORT)
-    modules = start(tmp_path)[0].runner.decoder.body.modules()
+    modules = start(tmp_path)[0].runner.model.tree.modules()
     assert not any(list(x.parameters()) for x in modules if isinstance(x, torch.nn.Embedding))
 
 
@@ -338,7 +338,8 @@ def test_quantize_packs_every_matrix_and_stays_near_the_model(tmp_path, family):
     model, [text] = random_model(family, vocab_size=208), prompts(20)
     model.save_pretrained(tmp_path)
     engine, _ = start(tmp_path, quantize="4bit")
-    assert all(isinstance(x, PlainLinear) for x, _ in linears(engine.runner.decoder.halves.tree))
+    linears = [each for each in engine.runner.model.tree.modules() if isinstance(each, Linear)]
+    assert all(isinstance(each, PlainLinear) for each in linears)
     with torch.inference_mode():
         got = engine.runner.logits(engine.runner.hidden_states([Chunk(text, 0, [1, 2])]))
         assert torch.cosine_similarity(got, model(torch.tensor([text])).logits[0]).median() > 0.9

@@ -53,7 +53,9 @@ class _Hollow(TorchDispatchMode):
             return hollow_tensor((*args[0].shape[:-1], args[2].shape[-1]), args[0].dtype)
         if operation._can_decompose():
             with self:
-                return operation._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return operation._op_dk(
+                    torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs
+                )
         if operation.is_view or torch.Tag.inplace_view in operation.tags or name == "_unsafe_view":
             return operation(*args, **kwargs)
         large = any(map(_is_large, tensors_in([args, kwargs])))
@@ -83,11 +85,15 @@ def _on_meta(operation, args, kwargs):
     def describe(value):
         if isinstance(value, torch.Tensor):
             return value.shape, value.stride(), value.dtype
-        return tuple(map(describe, value)) if isinstance(value, list | tuple) else (type(value), value)
+        return (
+            tuple(map(describe, value)) if isinstance(value, list | tuple) else (type(value), value)
+        )
 
     def to_meta(value):
         if isinstance(value, torch.Tensor):
-            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+            return torch.empty_strided(
+                value.shape, value.stride(), dtype=value.dtype, device="meta"
+            )
         if isinstance(value, list | tuple):
             return list(map(to_meta, value))
         return torch.device("meta") if isinstance(value, torch.device) else value

@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 from tests.local_engine import job, run, start
 
-PROMPT = range(100, 165)  # four pages and a token
+PROMPT = range(100, 165)  # four blocks and a token
 
 
 def test_another_keys_prompt_saves_the_engine_no_work_whether_it_is_done_or_under_way(tiny):

@@ -13,7 +13,7 @@ from colab_llm.chat.formats import PromptFormat
 from colab_llm.chat.prompts import Prompts
 from colab_llm.chat.template import ChatTemplate, choose_template
 from colab_llm.chat.vocabulary import Vocabulary
-from colab_llm.engine.messages import Boot, Failed, Located, Progress, Pulse, Ready, Trying
+from colab_llm.engine.messages import Boot, Failed, Heartbeat, Located, Progress, Ready, SelfTesting
 from colab_llm.errors import ColabLLMError, EngineError, NotReadyError, SettingsError
 from colab_llm.generation import Chat, Event, Request
 from colab_llm.memory import Memory
@@ -28,7 +28,7 @@ CRASH_MEMORY = 600  # seconds within which a second crash counts against the ker
 @dataclass(frozen=True)
 class _EngineEnded:
     cause: str
-    trial: Trying
+    trial: SelfTesting
     served: bool
 
 
@@ -140,14 +140,14 @@ class LocalBackend:
         return level
 
     async def _run_engine(self, failed: Level | None, chosen: PromptFormat | None) -> _EngineEnded:
-        trial, cause, jobs = Trying(None), None, None
+        trial, cause, jobs = SelfTesting(None), None, None
         async with engine_process(self._hub_token) as engine:
             # A restart takes the files that are there: the Hub may be away, or the branch moved.
             engine.send(Boot(self._settings.model_copy(update=self._on_disk), failed))
             try:
                 async for message in engine:
                     match message:
-                        case list() | Pulse() if jobs:
+                        case list() | Heartbeat() if jobs:
                             jobs.deliver(message)
                         case Located(_, at) if self._text and self._text.folder == at.absolute():
                             text = self._text
@@ -159,11 +159,11 @@ class LocalBackend:
                             if stage == "loading":
                                 self._on_disk = {"repo_id": str(text.folder), "revision": None}
                             self.status = replace(self.status, stage=stage, progress=done)
-                        case Trying():
+                        case SelfTesting():
                             trial = message
                         case Ready(level=level, notes=notes):
                             jobs = await self._open(engine, text, message)
-                            trial = Trying(level, "serving")
+                            trial = SelfTesting(level, "serving")
                             self.status = Status("ready", 1, level, self.status.notes + notes)
                         case Failed(EngineError() as error):
                             cause = str(error)

@@ -9,7 +9,15 @@ from dataclasses import replace
 from colab_llm.backends.best_of import best_of
 from colab_llm.backends.local.output_processor import Choice
 from colab_llm.chat.prompts import Prompt, Prompts
-from colab_llm.engine.messages import Cancel, Job, Lexicon, Output, Pulse, Ready, ToEngine
+from colab_llm.engine.messages import (
+    Cancel,
+    GrammarVocabulary,
+    Heartbeat,
+    Job,
+    Output,
+    Ready,
+    ToEngine,
+)
 from colab_llm.errors import EngineError, RequestError, SettingsError
 from colab_llm.generation import DolaLayers, Event, Request
 from colab_llm.memory import Memory
@@ -35,7 +43,7 @@ class EngineClient:
             raise SettingsError(f"--dola-layers: {fault}")
         self._ids = itertools.count()
         self._inboxes: dict[int, asyncio.Queue[Output | None]] = {}  # None: the engine has gone
-        self._alive, self._sent_lexicon = True, False
+        self._alive, self._sent_vocabulary = True, False
         self.memory: Memory | None = None
 
     async def prepare(self, request: Request) -> AsyncGenerator[Event]:
@@ -48,15 +56,15 @@ class EngineClient:
         prompt = await asyncio.to_thread(self._prompts.encode, request)
         if prompt.grammar and request.beams > 1:
             raise _not_with_beams("structured output or a forced tool call")
-        if prompt.grammar and not self._sent_lexicon:
-            lexicon = await asyncio.to_thread(self._lexicon)
-            if not self._sent_lexicon:  # by another request, meanwhile
-                self._send(lexicon)
-                self._sent_lexicon = True
+        if prompt.grammar and not self._sent_vocabulary:
+            vocabulary = await asyncio.to_thread(self._vocabulary)
+            if not self._sent_vocabulary:  # by another request, meanwhile
+                self._send(vocabulary)
+                self._sent_vocabulary = True
         return self._events(request, prompt)
 
-    def deliver(self, message: list[Output] | Pulse) -> None:
-        if isinstance(message, Pulse):
+    def deliver(self, message: list[Output] | Heartbeat) -> None:
+        if isinstance(message, Heartbeat):
             self.memory = message.memory
             return
         for output in message:
@@ -78,7 +86,7 @@ class EngineClient:
                 choices[job.id] = Choice(job.choice, request, prompt, self._prompts.vocabulary)
                 self._inboxes[job.id] = inbox
                 if job.beams == 1 or job.choice == 0:  # one search gives all the choices
-                    self._send(job)
+                    self._send([job])
             while choices:
                 output = await inbox.get()
                 if output is None:
@@ -122,11 +130,11 @@ class EngineClient:
         )
         return [replace(first, id=next(self._ids), choice=index) for index in range(request.n)]
 
-    def _lexicon(self) -> Lexicon:
+    def _vocabulary(self) -> GrammarVocabulary:
         tokenizer = self._prompts.vocabulary.tokenizer
         size = max(len(tokenizer), self._prompts.model_tokens)
         ends = tuple(sorted(token for token in self._end_tokens if 0 <= token < size))
-        return Lexicon(tokenizer.backend_tokenizer.to_str(), size, ends)
+        return GrammarVocabulary(tokenizer.backend_tokenizer.to_str(), size, ends)
 
     def _dola_fault(self, layers: DolaLayers) -> str | None:
         if layers and not self._depth:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from colab_llm.engine.messages import Score
 from colab_llm.engine.sampling import filters
 from colab_llm.engine.sampling.penalties import penalize
 from colab_llm.engine.sequence import Sequence
@@ -25,7 +24,10 @@ GREEDY_BELOW = 1e-4
 OVERFLOW = -1  # in place of a token, where the logits are not finite
 _TOO_FEW = -2
 
-Meanwhile = Callable[[Tensor], None]
+
+class Draw(NamedTuple):
+    tokens: Tensor  # on the device, and right unless `read` marks a sequence as `resampled`
+    read: Callable[[], list[int]]  # waits for them
 
 
 class _Rows(NamedTuple):
@@ -54,13 +56,8 @@ class Sampler:
         noise = np.random.RandomState(0).gumbel(size=OFFSETS + vocabulary)  # a frozen stream
         self._noise = send(noise, np.float32, device)
 
-    def sample(
-        self, logits: Tensor, sequences: list[Sequence], meanwhile: Meanwhile | None = None
-    ) -> list[int]:
-        """`logits` is float32 [sequences, vocabulary], and is overwritten.
-
-        `meanwhile` gets the tokens before they are read: right, unless a sequence is `redrawn`.
-        """
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> Draw:
+        """`logits` is float32 [sequences, vocabulary], and is overwritten."""
         finite = logits.amax(1).isfinite()
         penalize(logits, sequences)
         drawn = [r for r, s in enumerate(sequences) if s.job.sampling.temperature >= GREEDY_BELOW]
@@ -76,15 +73,17 @@ class Sampler:
         redraw(narrow, self._among_the_best)
         redraw([row for row in drawn if row not in narrow], self._among_all)
         tokens = tokens.where(finite, OVERFLOW)
-        read = fetch(tokens)
-        if meanwhile:
-            meanwhile(tokens.clamp(min=0))
-        found = read()
-        short = [row for row, token in enumerate(found) if token == _TOO_FEW]
-        for row in short:
-            sequences[row].redrawn = True
-        redraw(short, self._among_all)
-        return tokens.tolist() if short else found
+        fetched = fetch(tokens)
+
+        def read() -> list[int]:
+            found = fetched()
+            short = [row for row, token in enumerate(found) if token == _TOO_FEW]
+            for row in short:
+                sequences[row].resampled = True
+            redraw(short, self._among_all)
+            return tokens.tolist() if short else found
+
+        return Draw(tokens, read)
 
     def _among_all(self, rows: _Rows) -> Tensor:
         """Filters apply in transformers' order: temperature, top-k, top-p, min-p, typical."""
@@ -119,16 +118,6 @@ class Sampler:
         best = (values + self._noise[rows.offsets[:, None] + ids]).argmax(1, keepdim=True)
         tokens = ids.gather(1, best)
         return (tokens if enough is None else tokens.where(enough, _TOO_FEW))[:, 0]
-
-
-def score(logprobs: Tensor, tokens: list[int], best: list[int]) -> list[Score]:
-    """For each row, the log probability of its token and its `best` likeliest tokens."""
-    chosen = logprobs.gather(1, send(tokens, np.int64, logprobs.device)[:, None])[:, 0].tolist()
-    values, ids = (t.tolist() for t in logprobs.topk(min(max(best), logprobs.shape[1])))
-    return [
-        Score(chosen[row], list(zip(ids[row], values[row], strict=True))[:count])
-        for row, count in enumerate(best)
-    ]
 
 
 def _offset(sequence: Sequence) -> int:

@@ -1,1 +1,1 @@
-"""Guesses of the next tokens, which one step checks all at once."""
+"""Speculative decoding: proposers make draft tokens, and one step verifies them all."""

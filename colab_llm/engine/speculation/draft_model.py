@@ -1,42 +1,67 @@
-"""Guesses from a small model, whose cache has the same page numbers as the large one's."""
+"""Draft tokens from a small model, whose cache has the same block numbers as the large one's."""
+
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.functional import pad
 
-from colab_llm.engine.model_runner import Runner
+from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.sampling.sampler import OVERFLOW, Sampler
 from colab_llm.engine.sequence import Sequence
-from colab_llm.kernels.batch import Chunk
+from colab_llm.engine.step import Forward
+from colab_llm.kernels.blocks import BLOCK_SIZE, Chunk
 
 
-class Draft:
-    """It draws with the large model's noise, so the two often agree even at a high temperature."""
+class DraftModelProposer:
+    """It samples with the large model's noise, so the two often agree at any temperature."""
 
-    def __init__(self, runner: Runner, sampler: Sampler) -> None:
+    def __init__(self, runner: ModelRunner, sampler: Sampler) -> None:
         self._runner, self._sampler = runner, sampler
+        self._computed: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # in its own cache
+        self._proposed: dict[Sequence, list[int]] = {}
 
-    def read(self, chunks: list[Chunk]) -> torch.Tensor:
-        last = self._runner.decoder.vocabulary - 1  # the larger model may have padding rows
+    def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        ahead = {sequence: sequence.followed_by(()) for sequence in counts}
+        for made in range(max(counts.values())):
+            chunks, growing = [], []
+            for sequence, copy in ahead.items():
+                if made < counts[sequence] and len(copy.tokens) == len(sequence.tokens) + made:
+                    known = min(self._computed.get(sequence, 0), sequence.computed)
+                    start = len(copy.tokens) - 1 if made else known
+                    chunks.append(Chunk(copy.tokens[start:], start, sequence.blocks, sequence.slot))
+                    growing.append(copy)
+            if not chunks:
+                break
+            for copy, token in zip(growing, self._next_tokens(chunks, growing), strict=True):
+                if token != OVERFLOW:
+                    copy.tokens.append(token)
+        self._proposed = {s: copy.tokens[len(s.tokens) :].tolist() for s, copy in ahead.items()}
+        return self._proposed
+
+    def observe(self, forward: Forward) -> None:
+        behind = []
+        for sequence, start, *_ in forward.rows:
+            computed = self._computed.get(sequence, 0)
+            if not start - start % BLOCK_SIZE <= computed <= start:  # it is new, or was preempted
+                computed = start
+            if proposed := self._proposed.get(sequence):
+                computed = min(sequence.computed, start + len(proposed))
+            if computed // BLOCK_SIZE < sequence.computed // BLOCK_SIZE:  # it may get shared
+                behind.append(sequence.chunk(computed, sequence.computed))
+                computed = sequence.computed
+            self._computed[sequence] = computed
+        self._proposed = {}
+        if behind:
+            self._hidden_states(behind)
+
+    def _hidden_states(self, chunks: list[Chunk]) -> torch.Tensor:
+        last = self._runner.model.vocabulary - 1  # the larger model may have padding rows
         known = [c._replace(tokens=[min(token, last) for token in c.tokens]) for c in chunks]
         return self._runner.hidden_states(known)
 
-    def guess(self, wanted: list[tuple[Sequence, int, int]]) -> list[list[int]]:
-        """For each sequence, the position up to which it has been read, and a count of guesses."""
-        ahead = [sequence.followed_by(()) for sequence, _, _ in wanted]
-        for made in range(max(count for _, _, count in wanted)):
-            chunks, open_ones = [], []
-            for (sequence, read, count), copy in zip(wanted, ahead, strict=True):
-                if made < count and len(copy.tokens) == len(sequence.tokens) + made:
-                    start = len(copy.tokens) - 1 if made else read
-                    chunks.append(Chunk(copy.tokens[start:], start, sequence.pages, sequence.slot))
-                    open_ones.append(copy)
-            if not chunks:
-                break
-            ends = torch.tensor([len(chunk.tokens) for chunk in chunks]).cumsum(0) - 1
-            logits = self._runner.logits(self.read(chunks)[ends])
-            logits = pad(logits, (0, self._sampler.vocabulary - logits.shape[1]), value=-torch.inf)
-            drawn = self._sampler.sample(logits.contiguous(), open_ones)
-            for copy, token in zip(open_ones, drawn, strict=True):
-                if token != OVERFLOW:
-                    copy.tokens.append(token)
-        return [c.tokens[len(w[0].tokens) :].tolist() for w, c in zip(wanted, ahead, strict=True)]
+    def _next_tokens(self, chunks: list[Chunk], sequences: list[Sequence]) -> list[int]:
+        ends = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in chunks)]
+        logits = self._runner.logits(self._hidden_states(chunks), ends)
+        logits = pad(logits, (0, self._sampler.vocabulary - logits.shape[1]), value=-torch.inf)
+        return self._sampler.sample(logits.contiguous(), sequences).read()

@@ -1,20 +1,20 @@
-"""Guesses from a sequence's own text: what followed the last time that it ended like this."""
+"""Draft tokens from a sequence's own text: what followed the last time that it ended like this."""
 
 from bisect import bisect
 from collections.abc import Sequence
 from itertools import accumulate, cycle, islice
 from operator import mul
 
-from colab_llm.engine.speculation.acceptance import Odds
+from colab_llm.engine.speculation.cost_model import AcceptanceRate
 
 # A match of at least so many tokens is at first trusted this much.
-_LENGTHS, _FIRST_CHANCES = (1, 2, 3, 5, 8, 16), (0.15, 0.3, 0.5, 0.7, 0.85, 0.93)
+_LENGTHS, _FIRST_RATES = (1, 2, 3, 5, 8, 16), (0.15, 0.3, 0.5, 0.7, 0.85, 0.93)
 _RESUMES_WITHIN = 24  # tokens past the place where a quotation broke off
 _RESUMING_CREDIT = 3  # tokens of match that being found there is worth
 
 
-class Lookup:
-    """It learns from every token, checked as a guess or not, so poor odds cost no steps."""
+class NgramProposer:
+    """It learns from every token, verified as a draft or not, so a poor rate costs no steps."""
 
     def __init__(self, tokens: Sequence[int]) -> None:
         self._text = "".join(map(chr, tokens))  # a character a token, for str's fast search
@@ -22,14 +22,14 @@ class Lookup:
         self._matched = 0  # how many tokens before that place are those at the end
         self._credit = 0
         self._broke_off: int | None = None
-        self._odds = [Odds(chance) for chance in _FIRST_CHANCES]
+        self._rates = [AcceptanceRate(chance) for chance in _FIRST_RATES]
 
     def follow(self, tokens: Sequence[int]) -> None:
         for token in tokens[len(self._text) :]:
             self._text += chr(token)
             if self._matched:
                 right = self._text[self._source] == self._text[-1]
-                self._odds_at(self._matched).learn(right)
+                self._rate_at(self._matched).observe(right)
                 if not right and self._matched + self._credit > _RESUMING_CREDIT:
                     self._broke_off = self._source
                 self._source, self._matched = self._source + 1, (self._matched + 1) * right
@@ -37,16 +37,16 @@ class Lookup:
             self._search()
 
     def chances(self, most: int) -> list[float]:
-        """That the first guess is right, that the first two are, and so on."""
+        """That the first draft token is accepted, that the first two are, and so on."""
         lengths = range(self._matched, self._matched + most) if self._matched else ()
-        return list(accumulate((self._odds_at(length).chance for length in lengths), mul))
+        return list(accumulate((self._rate_at(length).value for length in lengths), mul))
 
-    def guesses(self, count: int) -> list[int]:
+    def propose(self, count: int) -> list[int]:
         """A source that runs into the end goes on in a loop."""
         return list(map(ord, islice(cycle(self._text[self._source :][:count]), count)))
 
-    def _odds_at(self, matched: int) -> Odds:
-        return self._odds[bisect(_LENGTHS, matched + self._credit) - 1]
+    def _rate_at(self, matched: int) -> AcceptanceRate:
+        return self._rates[bisect(_LENGTHS, matched + self._credit) - 1]
 
     def _search(self) -> None:
         """The longest match, and of those the one that resumes a quotation, else the latest."""

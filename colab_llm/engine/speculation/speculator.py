@@ -1,120 +1,124 @@
-"""Chooses a step's guesses: for which sequences, how many, and from which source."""
+"""Chooses a step's draft tokens: for which sequences, how many, and from which proposer."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from colab_llm.engine.scheduler import Scheduler, Work
+from colab_llm.engine.scheduler import Scheduled, Scheduler
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.speculation.acceptance import Odds
-from colab_llm.engine.speculation.cost_model import Guess, Pace
-from colab_llm.engine.speculation.draft_model import Draft
-from colab_llm.engine.speculation.ngram import Lookup
-from colab_llm.kernels.blocks import FLAT_TOKENS, PAGE
+from colab_llm.engine.speculation.cost_model import AcceptanceRate, Candidate, CostModel
+from colab_llm.engine.speculation.ngram import NgramProposer
+from colab_llm.engine.step import Forward
+from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS
 
-MOST_GUESSES = 15  # for one sequence
-MOST_SEQUENCES = 16  # with more, a step has no idle arithmetic for guesses to use
-CALM_STEPS = 8
-DRAFT_CHANCE = 0.7  # at first, and after a while without a try
+MAX_DRAFTS = 15  # for one sequence
+MAX_SPECULATING = 16  # sequences. With more, a step has no idle arithmetic for drafts to use
+DORMANT_AFTER = 8  # steps in which no draft was worth making
+FIRST_MODEL_RATE = 0.7  # at first, and after a while without a try
+
+
+class ModelProposer(Protocol):
+    """Draft tokens from a network: a smaller model, or the model's own multi-token head."""
+
+    def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Up to so many draft tokens for each sequence, whose blocks have been reserved."""
+
+    def observe(self, forward: Forward) -> None:
+        """After each step has been recorded, so that its own cache can keep up."""
+
+
+class _Plan(NamedTuple):
+    drafts: int
+    ngram: NgramProposer | None  # None for the model proposer's
 
 
 @dataclass
-class _Trail:
-    lookup: Lookup | None = None
-    draft_odds: Odds = field(default_factory=lambda: Odds(DRAFT_CHANCE))
-    drafted: list[int] = field(default_factory=list)  # this step's guesses, if the draft made them
-    read: int = 0  # tokens in the draft model's cache
+class _History:
+    ngram: NgramProposer
+    model_rate: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(FIRST_MODEL_RATE))
 
 
-class Guesser:
-    def __init__(self, scheduler: Scheduler, draft: Draft | None) -> None:
-        self._scheduler, self._draft, self._pace = scheduler, draft, Pace()
-        self._trails: WeakKeyDictionary[Sequence, _Trail] = WeakKeyDictionary()
+class Speculator:
+    def __init__(self, scheduler: Scheduler, proposer: ModelProposer | None) -> None:
+        self._scheduler, self._proposer, self._costs = scheduler, proposer, CostModel()
+        self._histories: WeakKeyDictionary[Sequence, _History] = WeakKeyDictionary()
         self._began = 0.0  # the step, if it is one to learn costs from
-        self._guessed = 0  # in that step
-        self._calm_steps = 0
+        self._from_model: dict[Sequence, list[int]] = {}  # this step's
+        self._steps_without = 0
 
     @property
-    def calm(self) -> bool:
-        """No guess has been worth making lately, so little is lost if the next step has none."""
-        return self._calm_steps >= CALM_STEPS
+    def is_dormant(self) -> bool:
+        """No draft has been worth making lately, so little is lost if the next step has none."""
+        return self._steps_without >= DORMANT_AFTER
 
-    def consider(self, batch: list[Work]) -> dict[Sequence, tuple[int, Lookup | None]]:
-        """As a step begins: how many guesses would pay, and their source."""
-        self._began, self._guessed = 0.0, 0
-        if not all(work.sequence.decodes for work in batch):
+    def plan(self, sequences: list[Sequence]) -> dict[Sequence, _Plan]:
+        """As a step begins: how many draft tokens would pay, and their proposer."""
+        self._began, self._from_model = 0.0, {}
+        if not all(sequence.is_decoding for sequence in sequences):
             return {}
-        self._calm_steps += 1
-        if len(batch) > MOST_SEQUENCES:
+        self._steps_without += 1
+        if len(sequences) > MAX_SPECULATING:
             return {}
-        self._began = perf_counter()
-        sequences = [w.sequence for w in batch if not w.sequence.job.dola_layers]
-        draft_cost = self._pace.draft_cost(len(batch))
-        offers = {sequence: self._offer(sequence, draft_cost) for sequence in sequences}
-        ranked = [(guess, s) for s, (guesses, _) in offers.items() for guess in guesses]
-        ranked = sorted(ranked, key=lambda each: -each[0].chance)[: FLAT_TOKENS - len(batch)]
-        if taken := self._pace.worthwhile(len(batch), [guess for guess, _ in ranked]):
-            self._calm_steps = 0
-        wanted = Counter(sequence for _, sequence in ranked[:taken])
-        return {sequence: (count, offers[sequence][1]) for sequence, count in wanted.items()}
+        self._began, cost = perf_counter(), self._costs.proposer_cost(len(sequences))
+        offers = {each: self._offer(each, cost) for each in sequences if not each.job.dola_layers}
+        ranked = [(each, sequence) for sequence, (own, _) in offers.items() for each in own]
+        ranked.sort(key=lambda pair: -pair[0].chance)
+        del ranked[MAX_GRAPH_TOKENS - len(sequences) :]
+        if taken := self._costs.worthwhile(len(sequences), [each for each, _ in ranked]):
+            self._steps_without = 0
+        counts = Counter(sequence for _, sequence in ranked[:taken])
+        return {sequence: _Plan(count, offers[sequence][1]) for sequence, count in counts.items()}
 
-    def propose(self, batch: list[Work]) -> dict[Sequence, list[int]]:
-        """Guesses that have pages and that a grammar allows. None while a prompt is being read."""
-        guesses, for_draft = {}, []
-        for sequence, (wanted, lookup) in self.consider(batch).items():
+    def propose(self, batch: list[Scheduled]) -> dict[Sequence, list[int]]:
+        """Draft tokens that have blocks and that a grammar allows. None during a prefill."""
+        drafts, from_model = {}, {}
+        for sequence, (wanted, ngram) in self.plan([each.sequence for each in batch]).items():
             count = self._scheduler.reserve(sequence, wanted)
-            if lookup:
-                guesses[sequence] = lookup.guesses(count)
+            if ngram:
+                drafts[sequence] = ngram.propose(count)
             elif count:
-                for_draft.append((sequence, self._trails[sequence].read, count))
-        if self._draft and for_draft:
+                from_model[sequence] = count
+        if self._proposer and from_model:
             began = perf_counter()
-            for (sequence, _, _), made in zip(for_draft, self._draft.guess(for_draft), strict=True):
-                guesses[sequence] = self._trails[sequence].drafted = made
-            drafting = perf_counter() - began
-            self._pace.timed_draft(drafting / max(count for _, _, count in for_draft))
-            self._began += drafting
-        for sequence, tokens in guesses.items():
+            self._from_model = self._proposer.propose(from_model)
+            proposing = perf_counter() - began
+            self._costs.timed_proposer(proposing / max(from_model.values()))
+            self._began += proposing
+            drafts |= self._from_model
+        for sequence, tokens in drafts.items():
             if sequence.matcher:
-                guesses[sequence] = tokens[: sequence.matcher.validate_tokens(tokens)]
-        self._guessed = sum(map(len, guesses.values()))
-        return guesses
+                drafts[sequence] = tokens[: sequence.matcher.validate_tokens(tokens)]
+        return drafts
 
-    def review(self, starts: dict[Sequence, int]) -> None:
-        """After the step, whose chunks began at `starts`, and before any sequence is removed."""
+    def observe(self, forward: Forward) -> None:
+        """After the step has been recorded, and before any sequence is removed."""
         if self._began:
-            self._pace.timed(len(starts), self._guessed, perf_counter() - self._began)
-        if self._draft:
-            unread = []
-            for sequence, start in starts.items():
-                trail = self._review_draft(sequence, start)
-                if trail.read // PAGE < sequence.computed // PAGE:  # a full page may get shared
-                    unread.append(sequence.chunk(trail.read, sequence.computed))
-                    trail.read = sequence.computed
-            if unread:
-                self._draft.read(unread)
+            drafts = sum(len(row.drafts) for row in forward.rows)
+            self._costs.timed(len(forward.rows), drafts, perf_counter() - self._began)
+        if not self._proposer:
+            return
+        for row in forward.rows:
+            if history := self._histories.get(row.sequence):
+                rate, drafts_made = history.model_rate, self._from_model.get(row.sequence, [])
+                sampled = row.sequence.tokens[row.position + 1 :]
+                for draft, token in zip(drafts_made, sampled, strict=False):
+                    rate.observe(draft == token)
+                if not drafts_made:
+                    rate.value += (FIRST_MODEL_RATE - rate.value) / 100
+        self._proposer.observe(forward)
 
-    def _review_draft(self, sequence: Sequence, start: int) -> _Trail:
-        trail = self._trails.setdefault(sequence, _Trail())
-        if not start - start % PAGE <= trail.read <= start:  # it is new here, or was preempted
-            trail.read = start
-        for guess, token in zip(trail.drafted, sequence.tokens[start + 1 :], strict=False):
-            trail.draft_odds.learn(guess == token)
-        if trail.drafted:
-            trail.read, trail.drafted = min(sequence.computed, start + len(trail.drafted)), []
-        else:
-            trail.draft_odds.chance += (DRAFT_CHANCE - trail.draft_odds.chance) / 100
-        return trail
-
-    def _offer(self, sequence: Sequence, draft_cost: float) -> tuple[list[Guess], Lookup | None]:
-        """A sequence's guesses, and their lookup, or None for the draft's."""
-        trail = self._trails.setdefault(sequence, _Trail())
-        trail.lookup = trail.lookup or Lookup(sequence.tokens)
-        trail.lookup.follow(sequence.tokens)
-        most = min(MOST_GUESSES, sequence.job.max_tokens - sequence.generated - 1)
-        chances, rival = trail.lookup.chances(most), trail.draft_odds.chance
-        if self._draft and rival - draft_cost > max(chances, default=0):
-            trail.read = min(trail.read, sequence.computed)
-            return [Guess(rival**count, count) for count in range(1, most + 1)], None
-        return [Guess(chance) for chance in chances], trail.lookup
+    def _offer(
+        self, sequence: Sequence, proposer_cost: float
+    ) -> tuple[list[Candidate], NgramProposer | None]:
+        """A sequence's candidates, from whichever proposer promises more."""
+        if sequence not in self._histories:
+            self._histories[sequence] = _History(NgramProposer(sequence.tokens))
+        history = self._histories[sequence]
+        history.ngram.follow(sequence.tokens)
+        most = min(MAX_DRAFTS, sequence.job.max_tokens - sequence.generated - 1)
+        chances, rate = history.ngram.chances(most), history.model_rate.value
+        if self._proposer and rate - proposer_cost > max(chances, default=0):
+            return [Candidate(rate**count, count) for count in range(1, most + 1)], None
+        return [Candidate(chance) for chance in chances], history.ngram

@@ -3,22 +3,29 @@
 import gc
 import sys
 import threading
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, NoReturn, get_args
 
+import psutil
 import torch
 
-from colab_llm.engine.messages import Boot, Failed, Located, Progress
+from colab_llm.engine.messages import Boot, Failed, Heartbeat, Located, Progress
 from colab_llm.engine.worker.link import Link
 from colab_llm.errors import ColabLLMError, EngineError, SettingsError
 from colab_llm.hub import downloads
 from colab_llm.hub.plan import Plan, plan_model
 from colab_llm.kernels.device import Device
+from colab_llm.memory import Memory
 from colab_llm.settings import Level
 
 if TYPE_CHECKING:
+    from colab_llm.engine.engine import Engine
     from colab_llm.engine.worker.startup import Startup
+
+HEARTBEAT_SECONDS = 1.0
+GPU_PATIENCE, CPU_PATIENCE = 60, 900  # seconds for one step, far above the slowest sound one
 
 
 def work(link: Link) -> None:
@@ -50,11 +57,34 @@ def _serve(link: Link, boot: Boot) -> None:
         )
     downloaded.set()
     engine, ready = preparing.result().run(plan)
-    from colab_llm.engine.worker import loop
 
     gc.freeze()  # or each full collection would stall all streams while it walks torch's objects
     link.say(ready)
-    loop.serve(engine, link)
+    _run_steps(engine, link)
+
+
+def _run_steps(engine: "Engine", link: Link) -> NoReturn:
+    """Messages in, a step, outputs out."""
+    next_heartbeat = 0.0
+    while True:
+        if time.monotonic() >= next_heartbeat:
+            link.say(_heartbeat(engine))
+            next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+        for message in link.arrived(wait=HEARTBEAT_SECONDS if engine.idle else 0):
+            engine.receive(message)
+        if outputs := engine.step():
+            link.say(outputs)
+
+
+def _heartbeat(engine: "Engine") -> Heartbeat:
+    runner, scheduler = engine.runner, engine.scheduler
+    if runner.device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(runner.device)
+        used, patience = total - free - scheduler.pool.free * runner.block_bytes, GPU_PATIENCE
+    else:
+        used, patience = psutil.Process().memory_info().rss, CPU_PATIENCE
+        total = psutil.virtual_memory().total
+    return Heartbeat(Memory(used, total, scheduler.pool.held, scheduler.preemptions), patience)
 
 
 def _prepare(

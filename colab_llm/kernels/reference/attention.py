@@ -5,32 +5,27 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from colab_llm.kernels.attention_sparse import SparseAttention
+from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch, Span
-from colab_llm.kernels.blocks import PAGE
+from colab_llm.kernels.blocks import BLOCK_SIZE
 from colab_llm.kernels.kv_cache import decode, encode
-from colab_llm.kernels.reference.norm import rms_norm
+from colab_llm.kernels.reference.attention_sparse import SparseAttention
 
 GROUP_TOKENS = 1 << 15  # bounds the keys and values that one gather copies
 CAPPED_QUERIES = 128  # bounds the scores that are held at once, where SDPA cannot be used
 
 
-class Rotary(NamedTuple):
-    cos: Tensor  # float32 [T, rotated]: the dimensions of a head past those stay as they are
-    sin: Tensor
-    norms: Tensor | None = None  # [2, head size]: RMS norm weights of q and k, applied first
-    eps: float = 0.0
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return torch.rms_norm(x.float(), weight.shape, weight.float(), eps).to(weight.dtype)
 
 
 def rotate_and_store(qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None) -> None:
-    """Rotate the queries in place, and write the rotated keys and the values to the cache."""
     kv_heads = cache.shape[2]
     if rotary:
         qk = qkv[:, :-kv_heads]
@@ -59,7 +54,6 @@ def attend(
     window: int | None,
     softcap: float | None = None,
 ) -> Tensor:
-    """Attend from each token to the cache up to its own position: [T, heads, head size]."""
     out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * cache.shape[2], qkv.shape[2])
     attend_spans(out, qkv, cache, batch, batch.spans, scale, window, softcap)
     return out
@@ -109,13 +103,13 @@ def _capped(
     """Attention whose scores are squeezed under `softcap`, which SDPA cannot do."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -torch.inf)
-    blocks = []
+    pieces = []
     masks = mask.expand(*queries.shape[:3], -1).split(CAPPED_QUERIES, 2)
-    for block, hidden in zip(queries.split(CAPPED_QUERIES, 2), masks, strict=True):
+    for piece, hidden in zip(queries.split(CAPPED_QUERIES, 2), masks, strict=True):
         # Scaled first, so that float16 holds the products.
-        scores = ((block * (scale / softcap)) @ keys.mT).float().tanh_().mul_(softcap).add_(hidden)
-        blocks.append(scores.softmax(3).to(values.dtype) @ values)
-    return torch.cat(blocks, 2)
+        scores = ((piece * (scale / softcap)) @ keys.mT).float().tanh_().mul_(softcap).add_(hidden)
+        pieces.append(scores.softmax(3).to(values.dtype) @ values)
+    return torch.cat(pieces, 2)
 
 
 @dataclass(frozen=True)
@@ -138,7 +132,7 @@ def _plan(
     capped: bool,
     dtype: torch.dtype,
 ) -> Iterator[_Group]:
-    device = batch.pages.device
+    device = batch.blocks.device
     for row, length, position, _ in (span for span in spans if span.length > 1):
         end, rows = position + length, slice(row, row + length)
         seen = torch.arange(max(0, position + 1 - (window or end)), end, device=device)
@@ -177,6 +171,8 @@ def _of_similar_length(spans: list[Span]) -> Iterator[list[Span]]:
 
 def _slots(batch: Batch, rows: slice | Tensor, positions: Tensor, kv_heads: int) -> Tensor:
     """Rows of the flat cache for `positions` [B, L] of some sequences: [B, 2 * KV heads, L]."""
-    pages = batch.pages[batch.tables[rows, None] + positions // PAGE].long()
-    planes = torch.arange(2 * kv_heads, device=pages.device)[:, None]
-    return (pages[:, None] * (2 * kv_heads) + planes) * PAGE + positions[:, None] % PAGE
+    blocks = batch.blocks[batch.tables[rows, None] + positions // BLOCK_SIZE].long()
+    planes = torch.arange(2 * kv_heads, device=blocks.device)[:, None]
+    return (blocks[:, None] * (2 * kv_heads) + planes) * BLOCK_SIZE + positions[
+        :, None
+    ] % BLOCK_SIZE

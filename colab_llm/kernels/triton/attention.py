@@ -1,6 +1,6 @@
 """Paged attention for a flat list of tokens, on tensor cores from the T4 (sm75) up.
 
-Each token names its own pages and position, so one kernel and one CUDA graph serve one user, many
+Each token names its own blocks and position, so one kernel and one CUDA graph serve one user, many
 users and short prompts alike.
 """
 
@@ -11,26 +11,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colab_llm.kernels import blocks as pages
-from colab_llm.kernels import kv_cache as rows
+from colab_llm.kernels import blocks, kv_cache
+from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch
-from colab_llm.kernels.reference.attention import Rotary, attend_spans
+from colab_llm.kernels.reference.attention import attend_spans
 from colab_llm.kernels.triton.ptx import exchange, half2, load16, mma, transpose
 
-PAGE = tl.constexpr(pages.PAGE)
-SCALE_BYTES, LEAST_SCALE = tl.constexpr(rows.SCALE_BYTES), tl.constexpr(rows.LEAST_SCALE)
+BLOCK_SIZE = tl.constexpr(blocks.BLOCK_SIZE)
+SCALE_BYTES, LEAST_SCALE = tl.constexpr(kv_cache.SCALE_BYTES), tl.constexpr(kv_cache.LEAST_SCALE)
+DECODE_KERNEL_TOKENS = blocks.MAX_GRAPH_TOKENS  # a longer step leaves its prefill to SDPA
 MOST_SPLITS = tl.constexpr(32)
 SLICE = tl.constexpr(128)  # the most dimensions of a head's output that a warp's registers hold
 WARPS_AN_SM = 12  # that its 65,536 registers hold, at the 168 that a thread of `_attend` takes
 # These are slices at any offset. Specialising on their alignment would compile in mid-request.
-INDICES = ["POSITIONS", "TABLES", "PAGES"]
+INDICES = ["POSITIONS", "TABLES", "BLOCKS"]
 
 
 @triton.jit
 def _store(
     row: tl.tensor, at: tl.tuple, halves: tl.tuple, live: tl.tensor, D: tl.constexpr
 ) -> None:
-    """Two halves of a head into a row of the cache, as `kernels.rows` lays it out."""
+    """Two halves of a head into a row of the cache, as `kv_cache` lays it out."""
     low, high = halves[0].to(tl.float32), halves[1].to(tl.float32)
     if row.dtype.element_ty == tl.uint8:
         largest = tl.max(tl.maximum(tl.abs(low), tl.abs(high)))
@@ -80,7 +81,7 @@ def _rotate_and_store(
     CACHE: tl.tensor,
     POSITIONS: tl.tensor,
     TABLES: tl.tensor,
-    PAGES: tl.tensor,
+    BLOCKS: tl.tensor,
     COS: tl.tensor,
     SIN: tl.tensor,
     NORMS: tl.tensor,
@@ -90,10 +91,10 @@ def _rotate_and_store(
     D: tl.constexpr,
     ROW: tl.constexpr,
     ROTATED: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0), tl.program_id(1)
-    i = tl.arange(0, BLOCK)
+    i = tl.arange(0, WIDTH)
     live, turns = i < D // 2, i < ROTATED // 2
     at = (i, i + D // 2)
     if ROTATED < D:  # the dimensions that stay pair up too, and turn by an angle of 0
@@ -112,12 +113,15 @@ def _rotate_and_store(
         low, high = low * cos - high * sin, high * cos + low * sin
     if head >= HEADS:
         position = tl.load(POSITIONS + token)
-        page = tl.load(PAGES + tl.load(TABLES + token) + position // PAGE).to(tl.int64)
-        target = CACHE + ((page * 2 * KV_HEADS + head - HEADS) * PAGE + position % PAGE) * ROW
+        block = tl.load(BLOCKS + tl.load(TABLES + token) + position // BLOCK_SIZE).to(tl.int64)
+        target = (
+            CACHE
+            + ((block * 2 * KV_HEADS + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE) * ROW
+        )
         _store(target, at, (low, high), live, D)
         value = source + KV_HEADS * D
         halves = (tl.load(value + at[0], live, 0.0), tl.load(value + at[1], live, 0.0))
-        _store(target + KV_HEADS * PAGE * ROW, at, halves, live, D)
+        _store(target + KV_HEADS * BLOCK_SIZE * ROW, at, halves, live, D)
     elif COS is not None:
         _store(source, at, (low, high), live, D)
 
@@ -125,7 +129,7 @@ def _rotate_and_store(
 def rotate_and_store(qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None) -> None:
     (m, width, size), kv_heads = qkv.shape, cache.shape[2]
     _rotate_and_store[m, width - kv_heads](
-        *(qkv, cache, batch.positions, batch.tables, batch.pages),
+        *(qkv, cache, batch.positions, batch.tables, batch.blocks),
         *(rotary or (None, None, None, 0.0)),
         *(width - 2 * kv_heads, kv_heads, size, cache.shape[4]),
         *(rotary.cos.shape[1] if rotary else size, triton.next_power_of_2(size // 2)),
@@ -139,7 +143,7 @@ def _attend(
     CACHE: tl.tensor,
     POSITIONS: tl.tensor,
     TABLES: tl.tensor,
-    PAGES: tl.tensor,
+    BLOCKS: tl.tensor,
     PARTS: tl.tensor,
     LOGSUMS: tl.tensor,
     scale: tl.tensor,
@@ -150,7 +154,7 @@ def _attend(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
 ) -> None:
-    """One warp: up to 8 query heads of one KV head, over every `splits`-th page."""
+    """One warp: up to 8 query heads of one KV head, over every `splits`-th block."""
     SHARE: tl.constexpr = HEADS // KV_HEADS
     RUNS: tl.constexpr = (D + 31) // 32  # a lane holds 8 of each 32 dimensions
     OWN: tl.constexpr = min(RUNS, SLICE // 32)  # of them are in this warp's slice of the output
@@ -162,7 +166,7 @@ def _attend(
     row, quad = lane // 4, lane % 4
     member = tl.program_id(1) // KV_HEADS * 8 + row
     head = kv_head * SHARE + tl.minimum(member, SHARE - 1)
-    last, table = tl.load(POSITIONS + token), PAGES + tl.load(TABLES + token)
+    last, table = tl.load(POSITIONS + token), BLOCKS + tl.load(TABLES + token)
     oldest = 0 if WINDOW is None else tl.maximum(last + 1 - WINDOW, 0)
     q: tl.tuple = ()
     columns: tl.tuple = ()
@@ -179,19 +183,21 @@ def _attend(
             q += (words[i] if j * 32 + 32 <= D else tl.where(column < D, words[i], 0),)
     zero = tl.zeros((32,), tl.float32)
     peak, mass, out = zero - 1e30, zero, (zero,) * (OWN * 8)
-    first = (oldest // PAGE + split) * PAGE
+    first = (oldest // BLOCK_SIZE + split) * BLOCK_SIZE
     while first <= last:  # not range(): Triton 3.6's interpreter fails on one with NumPy 2.4
-        page = tl.load(table + first // PAGE).to(tl.int64)
+        block = tl.load(table + first // BLOCK_SIZE).to(tl.int64)
         scores: tl.tuple = ()
         values: tl.tuple = ()
         for half in tl.static_range(2):
-            slot = (page * 2 * KV_HEADS + kv_head) * PAGE + tl.minimum(half * 8 + row, last - first)
+            slot = (block * 2 * KV_HEADS + kv_head) * BLOCK_SIZE + tl.minimum(
+                half * 8 + row, last - first
+            )
             upper, lower = (zero,) * 4, (zero,) * 4
             for j in tl.static_range(RUNS):
                 keys = _load(CACHE + slot * ROW, columns[j], D)
                 if j < OWN:
                     own = columns[j] if SLICES == 1 else tl.minimum(start + columns[j], D - 8)
-                    values += _load(CACHE + (slot + KV_HEADS * PAGE) * ROW, own, D)
+                    values += _load(CACHE + (slot + KV_HEADS * BLOCK_SIZE) * ROW, own, D)
                 # Only 8 of mma's 16 rows count. The same word twice would double q's registers.
                 for i in tl.static_range(0, 4, 2):
                     upper = mma(q[4 * j + i], q[4 * j + i + 1], keys[i], upper)
@@ -217,7 +223,7 @@ def _attend(
             c = mma(late, late, transpose(values[OWN * 4 + i]), c)
             updated += (c[0], c[1])
         out = updated
-        first += splits * PAGE
+        first += splits * BLOCK_SIZE
     mass += exchange(mass, 1)
     mass = tl.maximum(mass + exchange(mass, 2), 1e-30)
     part = (token * HEADS + head) * splits + split
@@ -234,9 +240,9 @@ def _merge(
     OUT: tl.tensor,
     splits: tl.tensor,
     D: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    split, d = tl.arange(0, MOST_SPLITS), tl.arange(0, BLOCK)
+    split, d = tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
     part = tl.program_id(0) * splits + split
     logsums = tl.load(LOGSUMS + part, split < splits, -1e30)
     weight = tl.exp(logsums - tl.max(logsums))
@@ -260,7 +266,7 @@ def attend(
         raise ValueError(f"the attention kernel needs a head size divisible by 8, not {size}")
     heads = width - 2 * kv_heads
     out = qkv.new_empty(m, heads, size)
-    if m > pages.FLAT_TOKENS:
+    if m > DECODE_KERNEL_TOKENS:
         m = next((span.row for span in batch.spans if span.length > 1), m)
         attend_spans(out, qkv, cache, batch, batch.spans[m:], scale, window, softcap)
     if m:
@@ -270,7 +276,7 @@ def attend(
         parts = qkv.new_empty(m, heads, splits, size, dtype=torch.float32)
         logsums = qkv.new_empty(m, heads, splits, dtype=torch.float32)
         _attend[splits * slices, groups, m](
-            *(qkv, cache, batch.positions, batch.tables, batch.pages, parts, logsums),
+            *(qkv, cache, batch.positions, batch.tables, batch.blocks, parts, logsums),
             *(scale, heads, kv_heads, size, cache.shape[4], window, softcap),
             num_warps=1,
             maxnreg=168 if size <= 128 else 255,  # left alone, ptxas stops at 128 and spills

@@ -1,17 +1,16 @@
 """The linear layer of our Triton kernels: tensor cores for a few tokens, else cuBLAS."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from colab_llm.kernels.linear import Linear, Packed, shrink_for
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
+from colab_llm.kernels.shapes import LinearShape
 from colab_llm.kernels.trellis import BLOCK, Trellis
-from colab_llm.kernels.triton import dequantize as dequantize_triton
-from colab_llm.kernels.triton import matmul as matmul_triton
-from colab_llm.kernels.triton import operands as operands_triton
+from colab_llm.kernels.triton import dequantize, matmul, operands
 from colab_llm.kernels.triton.tiles import STEP, pack_tiles
 
 # Past this many tokens, writing the fp16 weight out once for cuBLAS beats unpacking it for each 32.
@@ -22,20 +21,22 @@ DEQUANTIZED = 1 << 27  # weights written out at a time, as a head may have a bil
 def can_join(parts: Sequence[Packed], gated: bool) -> bool:
     """Whether the launches before and after the matmuls can serve all `parts` at once."""
     first, sizes = parts[0], [part.shape[0] for part in parts]
-    if isinstance(first, Codes):
-        alike = all(isinstance(part, Codes) and part.is_ordered_like(first) for part in parts)
+    if isinstance(first, QuantizedWeight):
+        alike = all(
+            isinstance(part, QuantizedWeight) and part.is_permuted_like(first) for part in parts
+        )
     else:
         alike = all(isinstance(part, Trellis) for part in parts)
-    unit = 16 if isinstance(first, Codes) else BLOCK
+    unit = 16 if isinstance(first, QuantizedWeight) else BLOCK
     if not gated:  # padding may only come last
         return alike and not any(n % unit for n in sizes[:-1])
     if len(parts) == 1:
-        return isinstance(first, Codes) or sizes[0] % (2 * unit) == 0
+        return isinstance(first, QuantizedWeight) or sizes[0] % (2 * unit) == 0
     return alike and sizes == sizes[:1] * 2
 
 
 class TiledLinear(Linear):
-    """One launch for a plain weight. An input order, float32 x or EXL3 adds one before it.
+    """One launch for a plain weight. A permutation, float32 x or EXL3 adds one before it.
 
     Parts that differ in width take a matmul each. EXL3, or SwiGLU over two parts, adds one after.
     """
@@ -46,9 +47,9 @@ class TiledLinear(Linear):
         super().__init__(bias, gated)
         first = parts[0]
         self.fused, self.outputs = fused, sum(part.shape[0] for part in parts) // (1 + gated)
-        self.order = first.order if isinstance(first, Codes) else None
-        self.interleaved = gated and len(parts) == 1 and isinstance(first, Codes)
-        if self.interleaved and isinstance(first, Codes):
+        self.permutation = first.permutation if isinstance(first, QuantizedWeight) else None
+        self.interleaved = gated and len(parts) == 1 and isinstance(first, QuantizedWeight)
+        if self.interleaved and isinstance(first, QuantizedWeight):
             # 8 rows of the gate, then their 8 factors: one lane then holds both.
             rows = torch.arange(self.outputs + -self.outputs % 8, device=first.codes.device)
             rows = rows.clamp(max=self.outputs - 1).view(-1, 8)
@@ -61,6 +62,10 @@ class TiledLinear(Linear):
         if rotated := [part for part in parts if isinstance(part, Trellis)]:
             self.input_scales = torch.stack([part.input_scale for part in rotated])
             self.output_scale = torch.cat([part.output_scale for part in rotated])
+
+    def shapes(self, residual: bool = False, wide: bool = False) -> Iterator[LinearShape]:
+        forms, permuted = tuple(part.form for part in self.parts), self.permutation is not None
+        yield LinearShape(forms, permuted, self.bias is not None, self.gated, residual, wide)
 
     def project(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
@@ -78,15 +83,15 @@ class TiledLinear(Linear):
         operands = self.output_scale, divisors, self.bias, residual
         if width == self.outputs and not fused and all(each is None for each in operands):
             return products
-        operands_triton.finish(products, y, *operands, self.gated, self.interleaved)
+        operands.finish(products, y, *operands, self.gated, self.interleaved)
         return y
 
     def _prepare(self, x: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
         """The input of each part, and what float32 rows were divided by."""
         width, scales = self.parts[0].steps * STEP, self.input_scales
-        if x.dtype == torch.float16 and x.shape[1] == width and self.order is scales is None:
+        if x.dtype == torch.float16 and x.shape[1] == width and self.permutation is scales is None:
             return [x] * len(self.parts), None
-        copies, divisors = operands_triton.prepare(x, width, self.order, scales, self.shrink)
+        copies, divisors = operands.prepare(x, width, self.permutation, scales, self.shrink)
         return list(copies.expand(len(self.parts), -1, -1)), divisors
 
     def _in_place(
@@ -94,13 +99,13 @@ class TiledLinear(Linear):
     ) -> None:
         """Each part finishes its own columns of y."""
         if len(self.parts) == 1:
-            matmul_triton.matmul(self.parts[0], x, y, divisors, self.bias, residual, self.gated)
+            matmul.matmul(self.parts[0], x, y, divisors, self.bias, residual, self.gated)
             return
         start = 0
         for part in self.parts:
             own = slice(start, start := start + part.rows)
             bias, added = (None if t is None else t[..., own] for t in (self.bias, residual))
-            matmul_triton.matmul(part, x, y[:, own], divisors, bias, added)
+            matmul.matmul(part, x, y[:, own], divisors, bias, added)
 
     def _products(self, inputs: Sequence[Tensor], width: int, fused: bool) -> Tensor:
         """The bare matmuls side by side, padding included."""
@@ -109,10 +114,10 @@ class TiledLinear(Linear):
         columns = products.split([part.rows for part in self.parts], 1)
         for part, x, y in zip(self.parts, inputs, columns, strict=True):
             if fused:
-                matmul_triton.matmul(part, x, y)
+                matmul.matmul(part, x, y)
                 continue
             count = DEQUANTIZED // x.shape[1] // 128 * 128
             for start in range(0, part.rows, count):
                 rows = slice(start, start + count)
-                torch.mm(x, dequantize_triton.dequantize(part.some(rows)).T, out=y[:, rows])
+                torch.mm(x, dequantize.dequantize(part.some(rows)).T, out=y[:, rows])
         return products

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colab_llm.kernels import quantized as codes
+from colab_llm.kernels import quantized
 from colab_llm.kernels.triton.decoders import decode_codes, decode_trellis
 from colab_llm.kernels.triton.ptx import load16, mma
 from colab_llm.kernels.triton.tiles import STEP, Tiles
 
-WIDTHS = tl.constexpr(codes.WIDTHS)
+WIDTHS = tl.constexpr(quantized.WIDTHS)
 T4_MULTIPROCESSORS = 40
 
 

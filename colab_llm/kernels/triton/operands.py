@@ -9,9 +9,9 @@ BLOCK = tl.constexpr(1024)
 
 
 def prepare(
-    x: Tensor, width: int, order: Tensor | None, scales: Tensor | None, shrink: float
+    x: Tensor, width: int, permutation: Tensor | None, scales: Tensor | None, shrink: float
 ) -> tuple[Tensor, Tensor | None]:
-    """x as a matmul takes it: in `order`, padded to `width` and in float16, as [copies, T, width].
+    """x as a matmul takes it: permuted, padded and in float16, as [copies, T, width].
 
     With EXL3's `scales`, [copies, width], each copy is scaled, rotated and shuffled for its rings.
     Float32 rows are divided by `shrink` times their largest value, and those divisors returned.
@@ -20,7 +20,7 @@ def prepare(
     out = x.new_empty(copies, len(x), width, dtype=torch.float16)
     divisors = x.new_empty(len(x)) if x.dtype == torch.float32 else None
     _prepare[len(x), triton.cdiv(width, BLOCK.value), copies](
-        x, order, scales, out, divisors, shrink, x.shape[1], width
+        x, permutation, scales, out, divisors, shrink, x.shape[1], width
     )
     return out, divisors
 
@@ -60,7 +60,7 @@ def _rotate(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _prepare(
     X: tl.tensor,
-    ORDER: tl.tensor,
+    PERMUTATION: tl.tensor,
     SCALES: tl.tensor,
     OUT: tl.tensor,
     DIVISORS: tl.tensor,
@@ -70,7 +70,7 @@ def _prepare(
 ) -> None:
     token, copy = tl.program_id(0), tl.program_id(2)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source = k if ORDER is None else tl.load(ORDER + k, k < K, 0)
+    source = k if PERMUTATION is None else tl.load(PERMUTATION + k, k < K, 0)
     x = tl.load(X + token * K + source, k < K, 0).to(tl.float32)
     if DIVISORS is not None:
         peak = tl.full((BLOCK,), 1e-20, tl.float32)

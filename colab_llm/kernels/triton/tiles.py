@@ -7,35 +7,23 @@ inputs from `32 * half + 8 * quarter + 2 * i`.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from colab_llm.kernels.quantized import WIDTHS, Codes, Run, join_fields, split_planes
-from colab_llm.kernels.trellis import Codebook, Trellis
+from colab_llm.kernels.quantized import WIDTHS, QuantizedWeight, Run, join_fields, split_planes
+from colab_llm.kernels.shapes import Kind, WeightFormat, kind_of
+from colab_llm.kernels.trellis import Trellis
 
 STEP = 64
 PACKED_ROWS = 1 << 14  # at a time: packing takes a few bytes a weight, and a head has a billion
-# A "tagged" scale has its zero point in its own lowest four bits.
-Kind = Literal["symmetric", "asymmetric", "tagged", "levels", "e4m3"] | Codebook
-
-
-@dataclass(frozen=True)
-class Form:
-    """All that the kernels for a weight are compiled for, and launched by."""
-
-    kind: Kind
-    n: int
-    k: int
-    bits: float  # 0 where it varies along the inputs: one kernel then serves every mix and group
-    group: int = 0
 
 
 @dataclass(frozen=True)
 class Tiles:
-    form: Form
+    form: WeightFormat
     words: Tensor  # int32 [tiles, steps * 32 * bits]
     steps: int
     # int16 [tiles, G, 8 rows, the upper and lower float16 scale, and then their zeros if any]
@@ -55,13 +43,13 @@ class Tiles:
         return replace(self, words=self.words[tiles], groups=groups)
 
 
-def suits_tiles(weight: Codes | Trellis) -> bool:
+def suits_tiles(weight: QuantizedWeight | Trellis) -> bool:
     """A lane's 8 neighbouring inputs must share a scale."""
     return isinstance(weight, Trellis) or weight.group % 8 == 0 or weight.group >= weight.shape[1]
 
 
-def pack_tiles(weight: Codes | Trellis) -> Tiles:
-    return _pack_codes(weight) if isinstance(weight, Codes) else _pack_trellis(weight)
+def pack_tiles(weight: QuantizedWeight | Trellis) -> Tiles:
+    return _pack_codes(weight) if isinstance(weight, QuantizedWeight) else _pack_trellis(weight)
 
 
 def _pack_trellis(weight: Trellis) -> Tiles:
@@ -71,24 +59,27 @@ def _pack_trellis(weight: Trellis) -> Tiles:
     """
     tiles, rings, words = weight.rings.shape
     packed = weight.rings.view(tiles, -1, 4, words).transpose(2, 3).reshape(tiles, -1)
-    return Tiles(Form(weight.codebook, *weight.shape, words / 8), packed, rings // 4)
+    return Tiles(WeightFormat(weight.codebook, *weight.shape, words / 8), packed, rings // 4)
 
 
-def _pack_codes(weight: Codes) -> Tiles:
+def _pack_codes(weight: QuantizedWeight) -> Tiles:
     (n, k), device = weight.shape, weight.codes.device
     steps = -(-k // STEP)
     if weight.group >= k:
         weight = replace(weight, group=steps * STEP)
-    kind, slices = _kind_of(weight), []
+    kind, slices = kind_of(weight), []
     for start in range(0, n, PACKED_ROWS):
         codes, runs = _in_whole_steps(weight.rows(slice(start, start + PACKED_ROWS)))
         spans = zip(codes.split([run.inputs for run in runs], 1), runs, strict=True)
         slices.append(torch.cat([_pack_run(span, run.bits, kind) for span, run in spans], 1))
     table = None
     if isinstance(weight.bits, int):
-        form = Form(kind, n, k, weight.bits, weight.group)
+        form = WeightFormat(kind, n, k, weight.bits, weight.group)
     else:
-        form, weight = Form(kind, n, k, 0), weight.in_groups_of(math.gcd(weight.group, 1024))
+        form, weight = (
+            WeightFormat(kind, n, k, 0),
+            weight.in_groups_of(math.gcd(weight.group, 1024)),
+        )
         table = torch.tensor(_describe_runs(runs, weight.group), dtype=torch.int32, device=device)
     if kind == "levels":
         halves = torch.tensor(weight.levels, dtype=torch.float16, device=device)
@@ -100,16 +91,7 @@ def _pack_codes(weight: Codes) -> Tiles:
     return Tiles(form, torch.cat(slices), steps, groups.contiguous(), table)
 
 
-def _kind_of(weight: Codes) -> Kind:
-    if weight.levels is not None:
-        return "levels" if weight.bits == 4 else "e4m3"
-    if weight.zero is None:
-        return "symmetric"
-    tags = weight.scale.half().view(torch.int16) & 15
-    return "tagged" if bool((tags == weight.zero).all()) else "asymmetric"
-
-
-def _in_whole_steps(weight: Codes) -> tuple[Tensor, list[Run]]:
+def _in_whole_steps(weight: QuantizedWeight) -> tuple[Tensor, list[Run]]:
     """Pads the codes, and widens those that share a step with a wider run."""
     n, k = weight.shape
     codes, runs = pad(weight.codes, (0, -k % STEP, 0, -n % 16)), list[Run]()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from colab_llm.kernels.backend import Kernels
+from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.batch import Batch
-from colab_llm.kernels.checks import AttentionShape
+from colab_llm.kernels.shapes import AttentionShape
 
 PAGED = "colab_llm_paged"
 
@@ -22,7 +22,7 @@ class Step:
     batch: Batch
     attention: Iterator[tuple[AttentionShape, Tensor]]  # with its cache, in the order of the calls
     states: dict[int, Any]  # of recurrent layers, by slot
-    kernels: Kernels
+    kernels: KernelBackend
 
 
 def paged_attention(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.linear import Projection, build_linear
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.linear import Projection
 from colab_llm.model.weights import Weights
 
 # The matrices that one expert's share of a stacked weight may be stored as.
@@ -26,13 +26,11 @@ def holds_experts(module: Any) -> bool:
 
 
 class Experts(nn.Module):
-    def __init__(self, original: Any, path: str, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, original: Any, path: str, weights: Weights, kernels: KernelBackend) -> None:
         super().__init__()
         self.activate = original._apply_gate if original.has_gate else original.act_fn
         self.up, self.down = (
-            nn.ModuleList(
-                build_linear(parts, kernels) for parts in _read(original, path, name, weights)
-            )
+            nn.ModuleList(kernels.linear(parts) for parts in _read(original, path, name, weights))
             for name in ("gate_up_proj" if original.has_gate else "up_proj", "down_proj")
         )
 

@@ -1,15 +1,15 @@
 """The decoder layer of Llama-style families, fused."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.checks import AttentionShape
-from colab_llm.kernels.linear import Projection, build_linear, fold_order
-from colab_llm.kernels.reference.attention import Rotary
-from colab_llm.kernels.reference.norm import rms_norm
+from colab_llm.kernels.backend import KernelBackend, Rotary
+from colab_llm.kernels.linear import Projection, fold_permutation
+from colab_llm.kernels.reference.backend import EXACT
+from colab_llm.kernels.shapes import AttentionShape, LinearShape
 from colab_llm.model.layers.attention import Step
 from colab_llm.model.layers.swaps import projections
 from colab_llm.model.weights import Weights
@@ -22,7 +22,7 @@ _ONE_WINDOW = ("mistral", "phi3")  # in the config. The others have theirs by la
 class Norm(nn.Module):
     """RMS norm in one launch, from the float32 residual stream to the matrices' own type."""
 
-    def __init__(self, original: Any, path: str, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, original: Any, path: str, weights: Weights, kernels: KernelBackend) -> None:
         super().__init__()
         self.weight = weights.tensor(f"{path}.weight", original.weight.shape, kernels.dtype)
         self.eps, self.kernel = original.variance_epsilon, kernels.rms_norm
@@ -37,12 +37,12 @@ class Norm(nn.Module):
 class FusedLayer(nn.Module):
     """A decoder layer in 9 launches, with its residual stream in float32."""
 
-    def __init__(self, original: Any, path: str, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, original: Any, path: str, weights: Weights, kernels: KernelBackend) -> None:
         super().__init__()
         modules, attention = dict(original.named_modules()), original.self_attn
 
-        def read(block: str, *names: str) -> list[Projection]:
-            present = [name for x in names if (name := f"{block}.{x}_proj") in modules]
+        def read(part_of: str, *names: str) -> list[Projection]:
+            present = [name for x in names if (name := f"{part_of}.{x}_proj") in modules]
             stored = [projections(modules[name], f"{path}.{name}", weights) for name in present]
             return [part for parts in stored for part in parts]
 
@@ -56,11 +56,17 @@ class FusedLayer(nn.Module):
         if hasattr(attention, "q_norm"):
             names, size = [f"{path}.self_attn.{x}_norm.weight" for x in "qk"], attention.head_dim
             self.qk_norms = torch.stack([weights.tensor(x, (size,), kernels.dtype) for x in names])
-        self.qkv = build_linear(read("self_attn", "q", "k", "v", "qkv"), kernels)
-        self.out = build_linear(read("self_attn", "o"), kernels)
-        gate_up, down = fold_order(read("mlp", "gate", "up", "gate_up"), *read("mlp", "down"))
-        self.gate_up = build_linear(gate_up, kernels, gated=True)
-        self.down = build_linear([down], kernels)
+        self.qkv = kernels.linear(read("self_attn", "q", "k", "v", "qkv"))
+        self.out = kernels.linear(read("self_attn", "o"))
+        gate_up, down = fold_permutation(read("mlp", "gate", "up", "gate_up"), *read("mlp", "down"))
+        self.gate_up = kernels.linear(gate_up, gated=True)
+        self.down = kernels.linear([down])
+
+    def shapes(self) -> Iterator[LinearShape]:
+        yield from self.qkv.shapes()
+        yield from self.out.shapes(residual=True, wide=self.wide_attention)
+        yield from self.gate_up.shapes(wide=self.wide_mlp)
+        yield from self.down.shapes(residual=True, wide=self.wide_mlp)
 
     def forward(
         self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: Step, **_: Any
@@ -89,9 +95,10 @@ class FusedLayer(nn.Module):
         def safe(*outputs: Tensor) -> bool:
             return all(bool((each.float().abs().mean(0) < limit).all()) for each in outputs)
 
-        # On the twin, as the norm kernel has not had its check yet.
+        # On the reference, as the norm kernel has not had its check yet.
         normed = [
-            rms_norm(x, each.weight, each.eps) for each in (self.attention_norm, self.mlp_norm)
+            EXACT.rms_norm(x, each.weight, each.eps)
+            for each in (self.attention_norm, self.mlp_norm)
         ]
         qkv = self.qkv.project(normed[0]).view(len(x), -1, shape.size)
         values = qkv[:, -shape.kv_heads :].repeat_interleave(shape.heads // shape.kv_heads, 1)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.checks import agree
-from colab_llm.kernels.reference.norm import rms_norm
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.reference.backend import EXACT
+from colab_llm.kernels.self_tests import agree
 
 
-def fuse_norms(tree: nn.Module, kernels: Kernels) -> set[int]:
+def fuse_norms(tree: nn.Module, kernels: KernelBackend) -> set[int]:
     """Swaps those that are seen to compute the same, and returns their sizes."""
     sizes = set()
     for module in tree.modules():
@@ -35,9 +35,9 @@ def _gain_and_eps(module: Any) -> tuple[Tensor, float] | None:
     gain = module(torch.full_like(weight, 1024)[None, None])[0, 0]
     # The second row is small enough for the eps to show.
     x = torch.randn(2, len(gain), device=gain.device) * gain.new_tensor([[1], [eps**0.5]])
-    return (gain, eps) if agree(rms_norm(x, gain, eps), module(x[None])[0], 1e-5) else None
+    return (gain, eps) if agree(EXACT.rms_norm(x, gain, eps), module(x[None])[0], 1e-5) else None
 
 
-def _normalise(kernels: Kernels, gain: Tensor, eps: float, hidden_states: Tensor) -> Tensor:
+def _normalise(kernels: KernelBackend, gain: Tensor, eps: float, hidden_states: Tensor) -> Tensor:
     rows = hidden_states.flatten(0, -2).contiguous()
     return kernels.rms_norm(rows, gain, eps).view(hidden_states.shape)

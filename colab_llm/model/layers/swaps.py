@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
-from colab_llm.kernels.backend import Kernels
-from colab_llm.kernels.linear import Linear, Projection, build_linear
-from colab_llm.kernels.quantized import Codes, PlainCodes
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.linear import Linear, Projection
+from colab_llm.kernels.quantized import PackedCodes, QuantizedWeight
 from colab_llm.model.layers.experts import Experts, holds_experts
 from colab_llm.model.weights import Weights
 
@@ -26,7 +26,7 @@ _COMPUTED = ("bias", "masked_bias", "position_ids", "inv_freq")
 
 
 def fill(
-    module: Any, path: str, weights: Weights, kernels: Kernels, done: Container[str] = ()
+    module: Any, path: str, weights: Weights, kernels: KernelBackend, done: Container[str] = ()
 ) -> nn.Module:
     """`module`, or what replaces it, with its weights. One that is not stored is an error.
 
@@ -35,13 +35,13 @@ def fill(
     if isinstance(module, Swapped | Experts):  # of a block that several layers share
         return module
     if _is_linear(module):
-        return Swapped(module, build_linear(projections(module, path, weights), kernels), weights)
+        return Swapped(module, kernels.linear(projections(module, path, weights)), weights)
     if holds_experts(module):
         return Experts(module, path, weights, kernels)
     prefix, is_table = f"{path}." if path else "", isinstance(module, nn.Embedding)
     if is_table and module.weight.is_meta:
         packed = weights.packed(f"{prefix}weight", *module.weight.shape)
-        if isinstance(packed, Codes) and packed.order is None:
+        if isinstance(packed, QuantizedWeight) and packed.permutation is None:
             del module.weight
             module.weight = _PackedTable(packed, kernels.dtype)
     for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -120,9 +120,9 @@ class Swapped(nn.Module):
 class _PackedTable:
     """A quantized embedding's `weight`, of which only the rows that are looked up are expanded."""
 
-    def __init__(self, packed: Codes, dtype: torch.dtype) -> None:
+    def __init__(self, packed: QuantizedWeight, dtype: torch.dtype) -> None:
         self.shape, self.dtype, self.device = packed.shape, dtype, packed.codes.device
-        self.codes = PlainCodes(packed)
+        self.codes = PackedCodes(packed)
 
     @classmethod
     def __torch_function__(cls, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:

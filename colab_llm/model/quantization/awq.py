@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization.reader import FLOATS, group_size, unpack, unsupported, word
 
@@ -24,16 +24,16 @@ class Awq:
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.qweight" in checkpoint
 
-    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         if self._layout == "gemv":
             return self._read_gemv(checkpoint, module, n, k)
         words = checkpoint.tensor(f"{module}.qweight", (k, n // 8), torch.int32)
         scale = checkpoint.tensor(f"{module}.scales", (None, n), *FLOATS)
         zeros = checkpoint.tensor(f"{module}.qzeros", (len(scale), n // 8), torch.int32)
         group = group_size(checkpoint, f"{module}.scales", len(scale), k, self._group)
-        return Codes(_by_output(words), 4, group, scale.T, _by_output(zeros))
+        return QuantizedWeight(_by_output(words), 4, group, scale.T, _by_output(zeros))
 
-    def _read_gemv(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def _read_gemv(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         """Rows of scales and zero points are padded, so only the config gives the group."""
         group = self._group if self._group > 0 else k
         groups, unit = -(-k // group), 8 * max(1, 128 // group)
@@ -41,7 +41,9 @@ class Awq:
         words = checkpoint.tensor(f"{module}.qweight", (n, k // 8), torch.int32)
         scale = checkpoint.tensor(f"{module}.scales", (n, padded), *FLOATS)[:, :groups].clone()
         zeros = checkpoint.tensor(f"{module}.qzeros", (n, padded // 8), torch.int32)
-        return Codes(unpack(words, 4, k), 4, group, scale, unpack(zeros, 4, groups).clone())
+        return QuantizedWeight(
+            unpack(words, 4, k), 4, group, scale, unpack(zeros, 4, groups).clone()
+        )
 
 
 def _by_output(words: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization.reader import FLOATS, unsupported, word
 
@@ -22,7 +22,7 @@ class Bitsandbytes:
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.weight.absmax" in checkpoint or f"{module}.SCB" in checkpoint
 
-    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         name = f"{module}.weight"
         if f"{module}.SCB" in checkpoint:
             return _read_int8(checkpoint, module, n, k)
@@ -46,7 +46,7 @@ class Bitsandbytes:
         group = math.gcd(block, k)  # blocks run on from one row into the next
         scale = scale.repeat_interleave(block // group)[: n * k // group].view(n, -1)
         levels = checkpoint.tensor(f"{name}.quant_map", (16,), *FLOATS)
-        return Codes(codes, 4, group, scale, levels=tuple(levels.tolist()))
+        return QuantizedWeight(codes, 4, group, scale, levels=tuple(levels.tolist()))
 
 
 def _block_scales(checkpoint: Checkpoint, name: str, blocks: int, state: dict[str, Any]) -> Tensor:
@@ -61,10 +61,10 @@ def _block_scales(checkpoint: Checkpoint, name: str, blocks: int, state: dict[st
     )
 
 
-def _read_int8(checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+def _read_int8(checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
     layout = f"{module}.weight_format"
     if layout in checkpoint and checkpoint.tensor(layout, (), torch.uint8):
         raise unsupported("8-bit bitsandbytes in a GPU's own tile order")
     weight = checkpoint.tensor(f"{module}.weight", (n, k), torch.int8)
     peaks = checkpoint.tensor(f"{module}.SCB", (n,), *FLOATS)
-    return Codes(weight.view(torch.uint8) ^ 128, 8, k, peaks[:, None].float() / 127)
+    return QuantizedWeight(weight.view(torch.uint8) ^ 128, 8, k, peaks[:, None].float() / 127)

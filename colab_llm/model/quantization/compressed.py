@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from colab_llm.kernels.quantized import WIDTHS, Codes
+from colab_llm.kernels.quantized import WIDTHS, QuantizedWeight
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization.fp8 import read_bytes
 from colab_llm.model.quantization.reader import (
@@ -50,7 +50,7 @@ class CompressedTensors:
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.weight_packed" in checkpoint or f"{module}.weight_scale" in checkpoint
 
-    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         zero_name, order_name = f"{module}.weight_zero_point", f"{module}.weight_g_idx"
         has_zero = zero_name in checkpoint or self._symmetric == {False}
         if f"{module}.weight" in checkpoint:
@@ -61,11 +61,13 @@ class CompressedTensors:
         group_of = group_index(checkpoint, order_name, k, weight.scale.shape[1], shuffled)
         if group_of is None:
             return weight
-        return Codes.from_groups(weight.codes, weight.bits, group_of, weight.scale, weight.zero)
+        return QuantizedWeight.from_groups(
+            weight.codes, weight.bits, group_of, weight.scale, weight.zero
+        )
 
     def _read_packed(
         self, checkpoint: Checkpoint, module: str, n: int, k: int, has_zero: bool
-    ) -> Codes:
+    ) -> QuantizedWeight:
         name, zero_name = f"{module}.weight_packed", f"{module}.weight_zero_point"
         words = checkpoint.tensor(name, (n, None), torch.int32)
         bits = next((bits for bits in WIDTHS if words_for(k, bits) == words.shape[1]), None)
@@ -86,4 +88,4 @@ class CompressedTensors:
             zeros = checkpoint.tensor(zero_name, (words_for(n, bits), groups), torch.int32)
             zero = unpack(zeros.T, bits, n).T
         group = group_size(checkpoint, scale_name, groups, k, self._group)
-        return Codes(unpack(words, bits, k), bits, group, scale, zero)
+        return QuantizedWeight(unpack(words, bits, k), bits, group, scale, zero)

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 
 import torch
 
-from colab_llm.kernels.quantized import WIDTHS, Codes, Run
+from colab_llm.kernels.quantized import WIDTHS, QuantizedWeight, Run
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization.reader import FLOATS, unpack
 
@@ -14,7 +14,7 @@ class Exl2:
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.q_weight" in checkpoint
 
-    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         padded = n + -n % 32
         words = checkpoint.tensor(f"{module}.q_weight", (None, padded), torch.int32)[:, :n]
         peaks = checkpoint.tensor(f"{module}.q_scale_max", (None,), *FLOATS)
@@ -28,11 +28,11 @@ class Exl2:
         streams = words.split([run.bits * run.inputs // 32 for run in runs])
         codes = torch.cat([unpack(s.T, *run) for s, run in zip(streams, runs, strict=True)], 1)
         group_of = torch.repeat_interleave(torch.tensor([group.inputs for group in groups]))
-        weight = Codes.from_groups(codes, runs, group_of.to(codes.device), scale)
+        weight = QuantizedWeight.from_groups(codes, runs, group_of.to(codes.device), scale)
         places, order = checkpoint.tensor(f"{module}.q_invperm", (k,), torch.int32).sort()
         if not torch.equal(places, torch.arange(k, dtype=torch.int32, device=places.device)):
             raise checkpoint.misfit(f"{module}.q_invperm", "it is no permutation")
-        return replace(weight, order=order.int())
+        return replace(weight, permutation=order.int())
 
 
 def _groups(checkpoint: Checkpoint, name: str, count: int, words: int, k: int) -> list[Run]:

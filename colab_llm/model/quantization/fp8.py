@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.quantized import E4M3_LEVELS, E4M3_SHRINK, Codes
+from colab_llm.kernels.quantized import E4M3_LEVELS, E4M3_SHRINK, QuantizedWeight
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization.reader import FLOATS, group_size, unsupported, word
 
@@ -22,7 +22,7 @@ class Fp8:
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
         return _scale_name(checkpoint, module) in checkpoint
 
-    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         name = _scale_name(checkpoint, module)
         blocks = tuple(-(-size // side) for size, side in zip((n, k), self._block, strict=False))
         if blocks and checkpoint.shape(name) != blocks:
@@ -38,7 +38,7 @@ def read_bytes(
     block: Sequence[int] | None,
     group: object = None,
     has_zero: bool = False,
-) -> Codes:
+) -> QuantizedWeight:
     weight = checkpoint.tensor(f"{module}.weight", (n, k), torch.float8_e4m3fn, torch.int8)
     name = _scale_name(checkpoint, module)
     shape = checkpoint.shape(name)
@@ -54,9 +54,9 @@ def read_bytes(
 
     scale, codes = by_row(name, *FLOATS), weight.view(torch.uint8)
     if weight.dtype != torch.int8:
-        return Codes(codes, 8, size, scale.float() * E4M3_SHRINK, levels=E4M3_LEVELS)
+        return QuantizedWeight(codes, 8, size, scale.float() * E4M3_SHRINK, levels=E4M3_LEVELS)
     zero = by_row(f"{module}.weight_zero_point", torch.int8) if has_zero else None
-    return Codes(
+    return QuantizedWeight(
         codes ^ 128, 8, size, scale, None if zero is None else zero.view(torch.uint8) ^ 128
     )
 

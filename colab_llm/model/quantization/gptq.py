@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization.reader import (
     FLOATS,
@@ -59,7 +59,7 @@ class Gptq:
     def holds(self, checkpoint: Checkpoint, module: str) -> bool:
         return f"{module}.qweight" in checkpoint or f"{module}.B" in checkpoint
 
-    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+    def read(self, checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
         if f"{module}.B" in checkpoint:
             return _read_marlin(checkpoint, module, n, k)
         if checkpoint not in self._versions:
@@ -107,12 +107,14 @@ class Gptq:
             group_of = torch.arange(k, device=words.device) // group
         return _StoredModule(words, scale, zeros, group_of, bits)
 
-    def _decode(self, stored: _StoredModule, is_v1: bool, outputs: int) -> Codes:
+    def _decode(self, stored: _StoredModule, is_v1: bool, outputs: int) -> QuantizedWeight:
         """The first `outputs` rows of the weight."""
         words, scale, zeros, group_of, bits = stored
         codes = unpack(words.T[:outputs], bits, len(group_of))
         zero = self._zero_points(zeros, bits, scale.shape[1], is_v1)
-        return Codes.from_groups(codes, bits, group_of, scale.T[:outputs], zero.T[:outputs])
+        return QuantizedWeight.from_groups(
+            codes, bits, group_of, scale.T[:outputs], zero.T[:outputs]
+        )
 
     def _zero_points(self, words: Tensor, bits: int, n: int, is_v1: bool) -> Tensor:
         """v1 stores each less one."""
@@ -127,7 +129,7 @@ class Gptq:
         return unpack(words + 0xFFFFFFFF // ((1 << bits) - 1), bits, n)
 
 
-def _read_marlin(checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
+def _read_marlin(checkpoint: Checkpoint, module: str, n: int, k: int) -> QuantizedWeight:
     """4 bits and symmetric, with codes and scales in the order of Marlin's own threads."""
     words = checkpoint.tensor(f"{module}.B", (k // 16, 2 * n), torch.int32)
     scale = checkpoint.tensor(f"{module}.s", (None, n), *FLOATS)
@@ -138,4 +140,6 @@ def _read_marlin(checkpoint: Checkpoint, module: str, n: int, k: int) -> Codes:
     codes = codes.permute(1, 4, 6, 2, 0, 7, 3, 5).reshape(n, k)
     scale = scale.view(-1, 8, 8) if len(scale) > 1 else scale.view(-1, 4, 4, 2)
     scale = scale.transpose(1, 2).reshape(-1, n)
-    return Codes(codes, 4, group_size(checkpoint, f"{module}.s", len(scale), k, 128), scale.T)
+    return QuantizedWeight(
+        codes, 4, group_size(checkpoint, f"{module}.s", len(scale), k, 128), scale.T
+    )

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from colab_llm.kernels.linear import CPU_SLICE, GPU_SLICE
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
 
 GROUP = 32
 # Each group's range is tried as this many steps. 15 is plain rounding, and more clips its ends.
 STEPS = (15, 14.4, 15.4, 15.9, 16.5)
 
 
-def quantize(weight: Tensor) -> Tensor | Codes:
+def quantize(weight: Tensor) -> Tensor | QuantizedWeight:
     """[N, K], on its own device, with little memory beside it. Unchanged if K does not suit."""
     n, k = weight.shape
     if k % GROUP:
@@ -24,7 +24,7 @@ def quantize(weight: Tensor) -> Tensor | Codes:
         some = slice(start, start + count)
         codes[some], scale[some] = _search(groups[some].float())
     scale = scale.view(n, -1)
-    return Codes(codes.view(n, k), 4, GROUP, scale, (scale.view(torch.int16) & 15).byte())
+    return QuantizedWeight(codes.view(n, k), 4, GROUP, scale, (scale.view(torch.int16) & 15).byte())
 
 
 def _search(groups: Tensor) -> tuple[Tensor, Tensor]:

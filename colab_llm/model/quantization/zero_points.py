@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
 
 
-def surely_right(weights: Sequence[Codes]) -> bool:
+def surely_right(weights: Sequence[QuantizedWeight]) -> bool:
     """True only if zero points one higher or lower are ruled out. In doubt, False.
 
     Random codes fail, because their means do not follow the zero points. So do weights that are
@@ -31,7 +31,7 @@ def surely_right(weights: Sequence[Codes]) -> bool:
     return bool(slope.abs() < 0.5 and slope.abs() + 6 * error < 1)
 
 
-def _groups(weight: Codes) -> tuple[Tensor, Tensor, Tensor]:
+def _groups(weight: QuantizedWeight) -> tuple[Tensor, Tensor, Tensor]:
     """Mean code less zero point, zero point and scale, of the whole groups that span 0."""
     assert weight.zero is not None
     codes = weight.codes.unfold(1, weight.group, weight.group)  # [N, G, group]

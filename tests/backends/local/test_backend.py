@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from colab_llm.backends.local.backend import LocalBackend, _EngineEnded
-from colab_llm.engine.messages import Trying
+from colab_llm.engine.messages import SelfTesting
 from colab_llm.errors import EngineError, SettingsError
 from colab_llm.generation import Chat, JsonSchema, Message, Request, Sampling, Text, Tool
 from colab_llm.settings import Settings
@@ -61,7 +61,7 @@ def test_an_unknown_format_stops_the_start_before_any_download(option):
 
 def test_running_out_of_memory_twice_names_the_option_that_helps(monkeypatch):
     async def run_engine(*_):
-        return _EngineEnded("CUDA out of memory", Trying("graphs", "serving"), served=True)
+        return _EngineEnded("CUDA out of memory", SelfTesting("graphs", "serving"), served=True)
 
     monkeypatch.setattr(LocalBackend, "_run_engine", run_engine)
     with pytest.raises(EngineError, match="--cache-tokens"):

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.quantized import Codes
+from colab_llm.kernels.quantized import QuantizedWeight
 
 BLOCK = 64  # outputs that torch packs together, on a CPU with AVX-512
 EXPANDED = 1 << 19  # weights at a time, so that they stay in the cache
@@ -15,12 +15,15 @@ MANY_TOKENS = 96  # from here, expanding the weight pays for itself
 
 class CpuInt4:
     @staticmethod
-    def takes(weight: Codes) -> bool:
+    def takes(weight: QuantizedWeight) -> bool:
         n, k = weight.shape
         return weight.bits == 4 and not (weight.levels or n % 16 or k % 32 or weight.group % 32)
 
-    def __init__(self, weight: Codes) -> None:
-        self.order, self.group = weight.order, math.gcd(weight.group, weight.shape[1], 256)
+    def __init__(self, weight: QuantizedWeight) -> None:
+        self.permutation, self.group = (
+            weight.permutation,
+            math.gcd(weight.group, weight.shape[1], 256),
+        )
         weight = weight.in_groups_of(self.group)
         self.packed = torch._convert_weight_to_int4pack_for_cpu(weight.codes.int().contiguous(), 1)
         scale = weight.scale.bfloat16()  # it computes (code - 8) * scale + offset
@@ -29,7 +32,9 @@ class CpuInt4:
 
     def matmul(self, x: Tensor) -> Tensor:
         inputs = (
-            (x if self.order is None else x.index_select(1, self.order)).bfloat16().contiguous()
+            (x if self.permutation is None else x.index_select(1, self.permutation))
+            .bfloat16()
+            .contiguous()
         )
         if len(x) < MANY_TOKENS or len(self.packed) % BLOCK or not _expanding_pays():
             y = torch._weight_int4pack_mm_for_cpu(inputs, self.packed, self.group, self.groups)

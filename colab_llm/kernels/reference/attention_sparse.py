@@ -1,4 +1,4 @@
-"""Attention from single tokens on a CPU, read straight from the pages.
+"""Attention from single tokens on a CPU, read straight from the blocks.
 
 Gathering keys and values for SDPA costs more than attending to them. Here the scores are a sampled
 matmul against the whole cache, and the result is a weighted bag of its rows.

@@ -9,26 +9,26 @@ from llguidance import LLMatcher
 
 from colab_llm.engine.messages import Cancel
 from colab_llm.engine.sampling import sampler
-from colab_llm.engine.speculation.speculator import CALM_STEPS
+from colab_llm.engine.speculation.speculator import DORMANT_AFTER
 from colab_llm.generation import Sampling
-from tests.engine.guessing import SAMPLINGS, guess_all, lexicon
+from tests.engine.drafting import SAMPLINGS, draft_all, vocabulary
 from tests.local_engine import expected, job, run, start, tokens
 
 FLAT = Sampling(seed=3, temperature=50, top_p=0.99)  # needs more than the sampler's candidates
 
 
-def running_ahead(folder, **options):
+def overlapping(folder, **options):
     """An engine, and a list that gets a word for each launch. Results last as a graph's do."""
     engine, ready = start(folder, **options)
-    engine.receive(lexicon(folder, ready))
-    engine.runner.runs_ahead = True
+    engine.receive(vocabulary(folder, ready))
+    engine.runner.overlaps = True
     launch, launches, last = engine.runner.hidden_states, [], torch.zeros(1)
 
-    def watched(chunks, eager=False, drawn=None):
+    def watched(chunks, eager=False, sampled=None):
         nonlocal last
-        launches.append("scheduled" if drawn is None else "ahead")
+        launches.append("scheduled" if sampled is None else "ahead")
         last.fill_(torch.nan)
-        last = launch(chunks, eager, drawn)
+        last = launch(chunks, eager, sampled)
         return last
 
     engine.runner.hidden_states = watched
@@ -36,7 +36,7 @@ def running_ahead(folder, **options):
 
 
 def test_the_next_step_is_launched_before_the_tokens_are_read(tiny, monkeypatch):
-    engine, events = running_ahead(tiny, speculate=False)
+    engine, events = overlapping(tiny, speculate=False)
     monkeypatch.setattr(sampler, "fetch", lambda t: lambda: events.append("read") or t.tolist())
     want = expected(tiny)
     assert tokens(*run(engine, job(0, want["prompt_ids"], 4))) == want["greedy_ids"][:4]
@@ -45,32 +45,32 @@ def test_the_next_step_is_launched_before_the_tokens_are_read(tiny, monkeypatch)
 
 @torch.inference_mode()
 def test_a_new_prompt_waits_for_one_step_and_a_cancelled_job_for_none(tiny):
-    engine, launches = running_ahead(tiny, speculate=False)
+    engine, launches = overlapping(tiny, speculate=False)
     for number in (0, 1):
-        engine.receive(job(number, [5, 6, 7], 100))
+        engine.receive([job(number, [5, 6, 7], 100)])
     engine.step(), engine.step()
     assert launches[-1] == "ahead"
     engine.receive(Cancel(0))
-    engine.receive(job(2, [8, 9], 100))
+    engine.receive([job(2, [8, 9], 100)])
     assert [[output.id for output in engine.step()] for _ in range(2)] == [[1], [1, 2]]
 
 
 @pytest.mark.parametrize("more", [{"sampling": FLAT}, {"dola_layers": (1,)}, {"logprobs": 0}])
 def test_a_job_that_cannot_use_a_step_ahead_wastes_none(tiny, more):
-    engine, launches = running_ahead(tiny, speculate=False)
+    engine, launches = overlapping(tiny, speculate=False)
     run(engine, job(0, [5, 6, 7], 20, **more))
     assert launches == ["scheduled"] * 20
 
 
 @torch.inference_mode()
-def test_guessing_takes_over_when_it_pays(tiny, monkeypatch):
-    engine, launches = running_ahead(tiny)
-    engine.receive(job(0, [5, 6], 200, Sampling(temperature=0, logit_bias={7: 100})))
-    guess_all(monkeypatch, most=0)
-    for _ in range(CALM_STEPS + 1):
+def test_speculation_takes_over_when_it_pays(tiny, monkeypatch):
+    engine, launches = overlapping(tiny)
+    engine.receive([job(0, [5, 6], 200, Sampling(temperature=0, logit_bias={7: 100}))])
+    draft_all(monkeypatch, most=0)
+    for _ in range(DORMANT_AFTER + 1):
         engine.step()
     assert launches[-2:] == ["scheduled", "ahead"]
-    guess_all(monkeypatch, most=4)
+    draft_all(monkeypatch, most=4)
     assert [len(engine.step()) for _ in range(3)] == [1, 5, 5]
 
 
@@ -90,15 +90,15 @@ def random_job(number, chance):
 
 @pytest.mark.parametrize("options", [{"speculate": False}, {"cache_tokens": 112}])
 @torch.inference_mode()
-def test_running_ahead_changes_no_answer_whatever_comes_and_goes(tiny, options):
+def test_overlapping_changes_no_answer_whatever_comes_and_goes(tiny, options):
     chance, (plain, ready) = random.Random(0), start(tiny, speculate=False)
-    plain.receive(lexicon(tiny, ready))
-    engine, launches = running_ahead(tiny, **options)
+    plain.receive(vocabulary(tiny, ready))
+    engine, launches = overlapping(tiny, **options)
     jobs = [random_job(number, chance) for number in range(24)]
     coming, cancelled, got = jobs[::-1], set(), defaultdict(list)
     while coming or not engine.idle:
         if coming and (engine.idle or chance.random() < 0.05):
-            engine.receive(coming.pop())
+            engine.receive([coming.pop()])
         if engine.scheduler.running and chance.random() < 0.01:
             cancelled.add(number := chance.choice([*engine.scheduler.running.values()]).job.id)
             engine.receive(Cancel(number))

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from colab_llm.kernels.batch import FIELDS, Batch
-from colab_llm.kernels.blocks import FLAT_TOKENS, pages_for
-from colab_llm.model.decoder import Cache, Decoder
+from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS, blocks_for
+from colab_llm.model.base import Cache, Model
 
-SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, FLAT_TOKENS)
+SIZES = (1, 2, 4, 8, 12, 16, 24, 32, 48, MAX_GRAPH_TOKENS)
 
 
 class Recorder:
@@ -32,15 +32,15 @@ class Recorder:
         return replay
 
 
-class Graphs:
-    def __init__(self, decoder: Decoder, cache: Cache, context: int) -> None:
-        room = 1 + FLAT_TOKENS * (FIELDS + pages_for(context))
-        self._input = torch.zeros(room, dtype=torch.int32, device=decoder.device)  # all padding
+class CudaGraphs:
+    def __init__(self, model: Model, cache: Cache, context: int) -> None:
+        room = 1 + MAX_GRAPH_TOKENS * (FIELDS + blocks_for(context))
+        self._input = torch.zeros(room, dtype=torch.int32, device=model.device)  # all padding
         recorder = Recorder()
 
         def record(rows: int) -> Callable[[], Tensor]:
             return recorder.record(
-                lambda: decoder.hidden_states(Batch.view(self._input, rows), cache)
+                lambda: model.hidden_states(Batch.view(self._input, rows), cache)
             )
 
         # The largest first, so that the others fit in the memory that it took.
@@ -51,6 +51,6 @@ class Graphs:
         return self._replays[rows]()
 
 
-def rows_for(tokens: int) -> int:
+def padded_size(tokens: int) -> int:
     """Of the smallest graph that holds them."""
     return next(size for size in SIZES if size >= tokens)
