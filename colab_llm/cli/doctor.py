@@ -131,7 +131,7 @@ def _kernels(settings: Settings) -> Iterator[Check]:
 
     from colab_llm.kernels import self_tests
     from colab_llm.kernels.device import Device, kernels_at
-    from colab_llm.kernels.shapes import AttentionShape, LinearShape, NormShape, WeightFormat
+    from colab_llm.kernels.shapes import AttentionShape, LinearShape, NormShape, Shape, WeightFormat
 
     def gpu(index: int) -> str:
         major, minor = torch.cuda.get_device_capability(index)
@@ -156,7 +156,7 @@ def _kernels(settings: Settings) -> Iterator[Check]:
         self_tests.require_agreement("torch", (ours @ ours).cpu(), x.double() @ x.double())
 
     yield "torch: matmul", plain
-    shapes = matmul, NormShape(4096, dtype), AttentionShape(2, 1, 128, rotated=128)
+    shapes: list[Shape] = [matmul, NormShape(4096, dtype), AttentionShape(2, 1, 128, rotated=128)]
     kernels = kernels_at(levels[0], dtype)
     for name, shape in zip(("matmul", "norm", "attention"), shapes, strict=True):
         for test in kernels.self_tests(shape, where):

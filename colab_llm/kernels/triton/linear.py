@@ -80,10 +80,10 @@ class TiledLinear(Linear):
             return y
         width = sum(part.rows for part in self.parts)
         products = self._products(inputs, width, fused)
-        operands = self.output_scale, divisors, self.bias, residual
-        if width == self.outputs and not fused and all(each is None for each in operands):
+        epilogue = self.output_scale, divisors, self.bias, residual
+        if width == self.outputs and not fused and all(each is None for each in epilogue):
             return products
-        operands.finish(products, y, *operands, self.gated, self.interleaved)
+        operands.finish(products, y, *epilogue, self.gated, self.interleaved)
         return y
 
     def _prepare(self, x: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
