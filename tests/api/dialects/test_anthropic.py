@@ -5,8 +5,8 @@ from anthropic.types import Message as Reply
 from pydantic import TypeAdapter
 
 from colab_llm.backends.base import Status
-from colab_llm.errors import ContextLengthError, EngineError
 from colab_llm.chat.calls.parser import MALFORMED
+from colab_llm.errors import ContextLengthError, EngineError
 from colab_llm.generation import (
     Finish,
     JsonSchema,
