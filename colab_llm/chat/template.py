@@ -3,9 +3,12 @@
 import contextlib
 import hashlib
 import inspect
+import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -20,7 +23,9 @@ from colab_llm.chat.vocabulary import ControlTokens, Vocabulary
 from colab_llm.errors import RequestError, SettingsError
 from colab_llm.generation import EFFORTS, Chat, Message, Tool, ToolCall
 
+MAX_RENDER_SECONDS = 5.0  # of CPU. Gemma 4's template takes time by the square of the messages
 _HERE = "\ufdd1"  # a noncharacter, to find a message in a template's output
+_Apply = Callable[[Sequence[Message], Sequence[Tool]], str]
 _SERVERS_OWN = re.compile(r"messages|conversations|\w+_tokens?")
 
 
@@ -30,6 +35,23 @@ class RenderedChat:
     style: CallStyle  # that the model has been shown for its calls
     in_answer: bool  # the text ends inside the answer, which the client has begun
     in_thinking: bool  # it ends inside the thinking
+
+
+class _TooSlowError(Exception):
+    pass
+
+
+class _TimedTurn(dict[str, Any]):
+    """A message that stops a template which reads it past a deadline. Jinja has no time limit."""
+
+    def __init__(self, fields: Mapping[str, Any], deadline: float) -> None:
+        super().__init__(fields)
+        self._deadline = deadline
+
+    def __getitem__(self, key: str) -> Any:
+        if time.thread_time() > self._deadline:
+            raise _TooSlowError
+        return super().__getitem__(key)
 
 
 class ChatTemplate:
@@ -170,17 +192,27 @@ class ChatTemplate:
     def _first_that_renders(
         self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
     ) -> tuple[str, CallStyle]:
+        deadline = time.thread_time() + MAX_RENDER_SECONDS
+        apply = partial(self._apply, options=options, cue=cue, deadline=deadline)
         for repaired, native in self._repairs(messages, tools):
-            with contextlib.suppress(Exception):  # a template's own, which may quote the messages
+            try:
                 shown = tools if native else ()
-                if self._loses_system(repaired, shown, options, cue):
+                if _loses_system(apply, repaired, shown):
                     continue
                 if native and self._misplaces_text:
-                    text = self._apply_with_text_first(repaired, shown, options, cue)
+                    text = self._apply_with_text_first(apply, repaired, shown)
                 else:
-                    text = self._apply(repaired, shown, options, cue)
-                if cue or _HERE in text:
-                    return text, native or styles.PLAIN
+                    text = apply(repaired, shown)
+            except _TooSlowError:
+                raise RequestError(
+                    f"The model's chat template takes more than {MAX_RENDER_SECONDS:g} s over "
+                    f"these {len(messages)} messages. Send fewer.",
+                    "messages",
+                ) from None
+            except Exception:  # a template's own, which may quote the messages
+                continue
+            if cue or _HERE in text:
+                return text, native or styles.PLAIN
         raise RequestError(
             "The model's chat template refuses these messages. End them with one from the user, "
             "or send the model's prompt format to /v1/completions.",
@@ -213,7 +245,7 @@ class ChatTemplate:
             yield history.alternating(plain, system_role=False), None
 
     def _apply_with_text_first(
-        self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
+        self, apply: _Apply, messages: list[Message], tools: Sequence[Tool]
     ) -> str:
         """With each message's text before its first call, where the model wrote it."""
         silent = [replace(m, content="") if m.tool_calls else m for m in messages]
@@ -223,20 +255,10 @@ class ChatTemplate:
             for index in range(len(message.tool_calls))
         ]
         opener = styles.GEMMA.opener
-        start, *calls = self._apply(silent, tools, options, cue).split(opener)
+        start, *calls = apply(silent, tools).split(opener)
         return start + "".join(
             text + opener + call for text, call in zip(texts, calls, strict=True)
         )
-
-    def _loses_system(
-        self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
-    ) -> bool:
-        """Some templates drop a system message in silence: always, or in some places."""
-        if not (count := sum(m.role == "system" for m in messages)):
-            return False
-        outline = [replace(m, content=_HERE if m.role == "system" else "x") for m in messages]
-        bare = [Tool(tool.name, "", {}) for tool in tools[:1]]
-        return self._apply(outline, bare, options, cue).count(_HERE) < count
 
     def _apply(
         self,
@@ -244,13 +266,14 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
         cue: bool = True,
+        deadline: float = math.inf,
     ) -> str:
         definitions = [{"type": "function", "function": history.definition(t)} for t in tools]
         with_tools = tools or any(message.tool_calls for message in messages)
         short_ids = "[TOOL_CALLS]" in self._tool_source
         turns = _turns(messages, self._in_parts, short_ids, self._arguments_as_text)
         text: str = self._tokenizer.apply_chat_template(
-            self._controls.as_text(turns),
+            [_TimedTurn(turn, deadline) for turn in self._controls.as_text(turns)],
             tools=self._controls.as_text(definitions) or None,
             chat_template=self._tool_source if with_tools else self._source,
             add_generation_prompt=cue,
@@ -316,6 +339,15 @@ def choose_template(
         )
         return ChatTemplate(vocabulary, guess), (note,)
     return None, (f"{lack}. To serve chats too, add --prompt-format.",)
+
+
+def _loses_system(apply: _Apply, messages: list[Message], tools: Sequence[Tool]) -> bool:
+    """Some templates drop a system message in silence: always, or in some places."""
+    if not (count := sum(m.role == "system" for m in messages)):
+        return False
+    outline = [replace(m, content=_HERE if m.role == "system" else "x") for m in messages]
+    bare_tools = [Tool(tool.name, "", {}) for tool in tools[:1]]
+    return apply(outline, bare_tools).count(_HERE) < count
 
 
 def _turns(

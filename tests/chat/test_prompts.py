@@ -209,3 +209,11 @@ def test_a_template_that_only_a_processor_would_find_is_used(prompts, tiny, tmp_
     (folder / "chat_template.jinja").unlink()
     (folder / name).write_text(json.dumps({"chat_template": source}), "utf-8-sig")
     assert prompts_of(Vocabulary.load(folder, False)).encode(chat()) == prompts.encode(chat())
+
+
+def test_a_template_that_takes_too_long_over_many_messages_is_stopped(monkeypatch):
+    monkeypatch.setattr("colab_llm.chat.template.MAX_RENDER_SECONDS", 0.05)
+    cubic = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{{ c.content }}"
+    prompts = prompts_of(vocabulary(cubic + "{% endfor %}" * 3))
+    with pytest.raises(RequestError, match=r"these 1000 messages\. Send fewer"):
+        prompts.encode(Request(Chat((Message("user", ""),) * 1000)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from colab_llm.backends.outgoing import Outgoing, new_call_id
-from colab_llm.chat.calls.parser import CallParser, CallPiece
+from colab_llm.chat.calls.parser import ArgumentsPiece, CallParser
 from colab_llm.chat.grammar import is_forced
 from colab_llm.chat.prompts import Prompt
 from colab_llm.chat.stops import StopFilter
@@ -105,7 +105,7 @@ class Choice:
         self._written += len(piece)
         return self._out.send(self._stops.feed(piece, last), everything=False)
 
-    def _call(self, piece: CallPiece) -> Iterator[Event]:
+    def _call(self, piece: ArgumentsPiece) -> Iterator[Event]:
         identifier = None
         if piece.name is not None:
             yield from self._write("", last=True)

@@ -25,7 +25,7 @@ _FENCE = "```"
 _MOST_DRAFTS = 16  # places in some thinking that are tried as the start of its calls
 
 
-class CallPiece(NamedTuple):
+class ArgumentsPiece(NamedTuple):
     """Of a call's arguments. A name opens the next call."""
 
     arguments: str
@@ -46,10 +46,10 @@ class CallParser:
         self._space = ""  # after the text so far: dropped if a call follows
         self._cut = False
         self._is_open = False  # a call has begun, and lacks its last brace
-        self._found: list[str | CallPiece] = []
+        self._found: list[str | ArgumentsPiece] = []
         self._steps = self._answer()
 
-    def feed(self, piece: str, last: bool = False, cut: bool = False) -> list[str | CallPiece]:
+    def feed(self, piece: str, last: bool = False, cut: bool = False) -> list[str | ArgumentsPiece]:
         """With `cut` the answer ends here unfinished, so an open call is not made to look whole."""
         self._cursor.text += piece
         next(self._steps, None)
@@ -64,7 +64,9 @@ class CallParser:
         places = [m.start() for m in re.finditer("|".join(map(re.escape, self.openers)), text)]
         for place in places[-_MOST_DRAFTS:] if self.openers else ():
             parts = CallParser(self._styles, self._tools, True).feed(text[place:], last=True)
-            if parts and all(isinstance(p, CallPiece) and p.name in self._schemas for p in parts):
+            if parts and all(
+                isinstance(p, ArgumentsPiece) and p.name in self._schemas for p in parts
+            ):
                 return place
         return len(text)
 
@@ -133,7 +135,7 @@ class CallParser:
             calls = [] if self._cut else style.read_whole("".join(pieces), self._tools)
             if not calls:
                 raise MalformedCallError
-            self._add_whole([CallPiece(call.arguments, call.name) for call in calls])
+            self._add_whole([ArgumentsPiece(call.arguments, call.name) for call in calls])
             return
         cursor.read(len(style.opener))
         if not style.brackets:
@@ -277,7 +279,7 @@ class CallParser:
 
     def _fenced_calls(self) -> Waits[bool]:
         """Offered tools' calls in code fences, if they end the answer. Others are examples."""
-        cursor, calls = self._cursor, list[CallPiece]()
+        cursor, calls = self._cursor, list[ArgumentsPiece]()
         cursor.mark()
         while (yield from cursor.take(_FENCE)):
             yield from cursor.take("json", "JSON")
@@ -293,7 +295,7 @@ class CallParser:
         cursor.rewind()
         return False
 
-    def _fenced_call(self) -> Waits[list[CallPiece]]:
+    def _fenced_call(self) -> Waits[list[ArgumentsPiece]]:
         """Up to the end of the fence. Empty unless it holds a call and nothing else."""
         cursor, pieces = self._cursor, list[str]()
         try:
@@ -310,7 +312,7 @@ class CallParser:
             return []
         call = f"{{{key}: {''.join(pieces)}}}"
         match CallParser([LLAMA], self._tools, True).feed(call, last=True):
-            case [CallPiece(arguments) as piece] if MALFORMED not in arguments:
+            case [ArgumentsPiece(arguments) as piece] if MALFORMED not in arguments:
                 return [piece]
         return []
 
@@ -325,9 +327,9 @@ class CallParser:
     def _open(self, name: str) -> None:
         self.calls += 1
         self._is_open, self._space = True, ""
-        self._found.append(CallPiece("{", name))
+        self._found.append(ArgumentsPiece("{", name))
 
-    def _add_whole(self, calls: list[CallPiece]) -> None:
+    def _add_whole(self, calls: list[ArgumentsPiece]) -> None:
         self._found += calls if self._parallel else calls[:1]
         self.calls += len(calls)
 
@@ -338,10 +340,10 @@ class CallParser:
     def _argue(self, text: str) -> None:
         if self._cut or not text:
             return
-        if self._found and isinstance(last := self._found[-1], CallPiece):
-            self._found[-1] = CallPiece(last.arguments + text, last.name)
+        if self._found and isinstance(last := self._found[-1], ArgumentsPiece):
+            self._found[-1] = ArgumentsPiece(last.arguments + text, last.name)
         else:
-            self._found.append(CallPiece(text))
+            self._found.append(ArgumentsPiece(text))
 
 
 def _unquoted(string: str) -> str:
