@@ -32,6 +32,14 @@ class EngineError(ColabLLMError):
     """The engine failed, through no fault of the request."""
 
 
+class CrashError(EngineError):
+    """A child process ended. Anyone may see `summary`: it names no path and quotes no program."""
+
+    def __init__(self, summary: str, message: str | None = None) -> None:
+        super().__init__(message or summary)
+        self.summary = summary
+
+
 class NotReadyError(ColabLLMError):
     """The model is not serving at the moment."""
 

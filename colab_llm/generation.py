@@ -24,10 +24,10 @@ class Sampling:
     presence_penalty: float = 0.0  # this and the next count the output alone
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    suppress_tokens: tuple[int, ...] = ()  # never chosen, unless a grammar allows nothing else
-    begin_suppress_tokens: tuple[int, ...] = ()  # likewise, for an answer's first token
     seed: int | None = None
     ignore_eos: bool = False
+    suppress_tokens: tuple[int, ...] = ()  # never chosen, unless a grammar allows nothing else
+    begin_suppress_tokens: tuple[int, ...] = ()  # likewise, for an answer's first token
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +50,7 @@ class Media:
     """A part of a message that is not text."""
 
     kind: Literal["image", "audio", "file"]
+    param: str = field(default="", compare=False)  # where the request has it, for errors
 
 
 Part = str | Media

@@ -19,17 +19,19 @@ def serve(
     """Start a server and return its handle once the model answers and the tunnel has settled.
 
     `options` are the command line's flags, with underscores, `api_key` and `upstream_key`.
-    Progress, links and keys are shown unless `quiet`. A server that this process runs on the same
-    port is replaced. Raises ColabLLMError if the model cannot be served.
+    Progress, links and keys are shown unless `quiet`; in a notebook, keys only on a click. A server
+    that this process runs on the same port is replaced.
+    Raises ColabLLMError if the model cannot be served.
     """
     # Imported here so that `import colab_llm`, and with it `--help`, does no work.
-    from colab_llm.hosting import read_secret
+    from colab_llm.hosting import Secrets
     from colab_llm.server import Server
     from colab_llm.settings import SECRETS, Settings
 
+    secrets = Secrets()
     for name in SECRETS:
-        options[name] = options.get(name) or read_secret(f"COLAB_LLM_{name.upper()}")
-    server = Server(Settings.parse(repo_id=repo_id, **options))
+        options[name] = options.get(name) or secrets.get(f"COLAB_LLM_{name.upper()}")
+    server = Server(Settings.parse(repo_id=repo_id, **options), secrets)
     return server.start(None if quiet else _view(server))
 
 
@@ -40,7 +42,7 @@ def _view(server: Server) -> View:
         return NotebookView(server)
     from colab_llm.server.terminal import TerminalView
 
-    return TerminalView()
+    return TerminalView(shows_keys=not _in_a_kernel())  # a cell's output is saved with its notebook
 
 
 def _in_a_kernel() -> bool:

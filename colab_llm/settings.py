@@ -6,13 +6,16 @@ import re
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     SecretStr,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -62,7 +65,7 @@ def _duration(value: object) -> object:
     if isinstance(value, timedelta):
         return value
     part = r"(\d+(?:\.\d+)?) *(d|h|m|s)(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)? *"
-    if not re.fullmatch(f"(?:{part})+", text := str(value).lower()):
+    if not re.fullmatch(f"(?:{part})+", text := str(value).strip().lower()):
         raise ValueError("give a number and its unit: d, h, m or s")
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(part, text))
 
@@ -76,7 +79,7 @@ def _in_its_home(path: Path) -> Path:
 
 _List = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_items)]
 _Layers = Annotated[DolaLayers, NoDecode, BeforeValidator(_layers)]
-_Duration = Annotated[timedelta, BeforeValidator(_duration), Field(gt=timedelta(0))]
+Duration = Annotated[timedelta, BeforeValidator(_duration), Field(gt=timedelta(0))]
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _UserPath = Annotated[Path, AfterValidator(_in_its_home)]
 _HUB_URL = re.compile(
@@ -102,14 +105,63 @@ def _named_by(pasted: str) -> dict[str, str]:
     return named
 
 
+def default_state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "colab_llm").expanduser()
+
+
 def _default_log_file() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "colab_llm", "server.log")
+    return default_state_folder() / "server.log"
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="COLAB_LLM_", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+class _Options(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    log_file: _UserPath = Field(default_factory=_default_log_file)
+    """Default: colab_llm/server.log under XDG_STATE_HOME, or under ~/.local/state."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_pasted(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return cls._tidy(given)
+
+    @classmethod
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A blank means unset."""
+        given = {name: _unwrapped(value) for name, value in given.items()}
+        return {name: value for name, value in given.items() if value not in ("", None)}
+
+    @field_validator(*SECRETS, check_fields=False)
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
+            raise ValueError("use ASCII letters, digits and punctuation, with no space")
+        return key
+
+    @classmethod
+    def parse(cls, **options: Any) -> Self:
+        """Raises SettingsError, echoing no value."""
+        for name in options.keys() - cls.model_fields.keys():
+            close = difflib.get_close_matches(name.lower(), cls.model_fields, 1)
+            hint = f"Did you mean {flag(close[0])}?" if close else "--help lists the options."
+            raise SettingsError(f"Unknown option {flag(name)}. {hint}")
+        try:
+            return cls(**{name: v for name, v in options.items() if v not in ("", None)})
+        except ValidationError as error:
+            fault = error.errors()[-1]
+            reason = fault["msg"].removeprefix("Value error, ")
+            if not fault["loc"]:
+                raise SettingsError(f"The options disagree: {reason}. Give one of them.") from None
+            name = str(fault["loc"][0])
+            variables = filter(None, [f"COLAB_LLM_{name.upper()}", _CONTAINER_VARIABLES.get(name)])
+            where = ", ".join(variables)
+            raise SettingsError(
+                f"Bad value for {where if name in SECRETS else f'{flag(name)} ({where})'}: "
+                f"{reason}. {cls.model_fields[name].description}"
+            ) from None
+
+
+class ModelSettings(_Options):
+    """Which model is served, and how. A switch replaces these, and they reach the engine."""
 
     repo_id: str | None = None
     """A Hub id or URL, a folder or a GGUF file. Default: Qwen3-8B-AWQ, or SmolLM2 on a CPU."""
@@ -150,9 +202,9 @@ class Settings(BaseSettings):
     kv_cache: Annotated[Literal["auto", "8bit"], _AnyCase] = "auto"
     """8bit nearly doubles the tokens that the cache holds, at a small cost in accuracy."""
     speculate: bool = True
-    """Guess tokens ahead, and check several in one step. It changes no answer."""
+    """Speculative decoding: verify several draft tokens in one step. It changes no answer."""
     draft_model: str | None = None
-    """A small model with the same tokenizer to guess tokens, as a Hub id or a folder."""
+    """A small model with the same tokenizer to propose draft tokens, as a Hub id or a folder."""
     engine: Annotated[Literal["auto", "vllm"], _AnyCase] = "auto"
     """auto is our own engine, or llama.cpp for a GGUF model; vllm spreads a model over GPUs."""
     replicas: int = Field(1, ge=1, le=64)
@@ -177,38 +229,13 @@ class Settings(BaseSettings):
     """For vLLM: the Ray cluster to run on."""
     engine_args: str | None = None
     """Further arguments for vLLM or llama-server, in one quoted string."""
-    teammates: _List = ()
-    """Names, with commas. Each gets a key and a link; ana:2 gives ana a new key."""
-    expires: _Duration | None = None
-    """Close the public URL after this long, such as 2h, 90m or 1h30m."""
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    port: int = Field(8000, ge=0, le=65535)
-    """The port to listen on; 0 picks a free one."""
-    tunnel: Annotated[Literal["auto", "cloudflare", "ngrok", "none"], _AnyCase] = "auto"
-    """auto, cloudflare, ngrok or none. auto is Cloudflare on Colab and Kaggle, none elsewhere."""
-    cloudflared: _UserPath | None = None
-    """The cloudflared program. Default: the one on PATH, else Cloudflare's latest release."""
-    log_file: _UserPath = Field(default_factory=_default_log_file)
-    """Default: colab_llm/server.log under XDG_STATE_HOME, or under ~/.local/state."""
-    api_key: SecretStr | None = None
-    """The owner's key, of 16 characters or more. Default: a random one, which is printed."""
     upstream_key: SecretStr | None = None
     """The key of the --upstream servers."""
 
-    @model_validator(mode="before")
     @classmethod
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Read values as people paste them: a blank means unset, and a Hub URL names a repo."""
-        inherited = {name: os.environ.get(other) for name, other in _CONTAINER_VARIABLES.items()}
-        if given.get("repo_id"):  # their branch and file are of their repo
-            del inherited["revision"], inherited["model_file"]
-        named = [(inherited | given).get(name) for name in ("repo_id", "model_file")]
-        if "gguf" not in str(named).lower():  # containers set it for a GPTQ model too, to no effect
-            del inherited["gpu_layers"]
-        given = inherited | given
-        given = {name: _unwrapped(value) for name, value in given.items()}
-        given = {name: value for name, value in given.items() if value not in ("", None)}
+        """A Hub URL names a repo, and perhaps its branch or file."""
+        given = super()._tidy(given)
         if isinstance(given.get("repo_id"), os.PathLike):
             given["repo_id"] = os.fspath(given["repo_id"])
         # An upstream's name for its model stays as it is: Ollama's may be hf.co/REPO:QUANT.
@@ -228,12 +255,26 @@ class Settings(BaseSettings):
             raise ValueError("it takes no branch and no file; download that, and give its folder")
         return named["repo_id"]
 
-    @field_validator(*SECRETS)
-    @classmethod
-    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
-        if key and not re.fullmatch(r"[!-~]+", key.get_secret_value()):
-            raise ValueError("use ASCII letters, digits and punctuation, with no space")
-        return key
+
+class ServerSettings(_Options):
+    """Where the server listens, and who may use it. These last as long as the server."""
+
+    teammates: _List = ()
+    """Names, with commas. Each gets a key and a link."""
+    expires: Duration | None = None
+    """Close the public URL after this long, such as 2h, 90m or 1h30m."""
+    state: _UserPath | None = None
+    """The key store's folder: links last as long as it does. Default: beside the default log."""
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 picks a free one."""
+    tunnel: Annotated[Literal["auto", "cloudflare", "ngrok", "none"], _AnyCase] = "auto"
+    """auto, cloudflare, ngrok or none. auto is Cloudflare on Colab and Kaggle, none elsewhere."""
+    cloudflared: _UserPath | None = None
+    """The cloudflared program. Default: the one on PATH, else Cloudflare's latest release."""
+    api_key: SecretStr | None = None
+    """The owner's key, of 16 characters or more. Default: a random one, which is printed."""
 
     @field_validator("api_key")
     @classmethod
@@ -244,28 +285,32 @@ class Settings(BaseSettings):
             )
         return key
 
+
+class Settings(BaseSettings, ServerSettings, ModelSettings):
+    """Both, from the options that are given, and then from the environment."""
+
+    model_config = SettingsConfigDict(env_prefix="COLAB_LLM_")
+
+    @property
+    def of_the_model(self) -> ModelSettings:
+        return ModelSettings.model_construct(
+            **{name: getattr(self, name) for name in ModelSettings.model_fields}
+        )
+
     @classmethod
     def parse(cls, **options: Any) -> Self:
-        """Settings from `options` over the environment. Raises SettingsError, echoing no value."""
-        for name in options.keys() - cls.model_fields.keys():
-            close = difflib.get_close_matches(name.lower(), cls.model_fields, 1)
-            hint = f"Did you mean {flag(close[0])}?" if close else "--help lists the options."
-            raise SettingsError(f"Unknown option {flag(name)}. {hint}")
         _refuse_misspelt_variables()
-        try:
-            return cls(**{name: v for name, v in options.items() if v not in ("", None)})
-        except ValidationError as error:
-            fault = error.errors()[-1]
-            reason = fault["msg"].removeprefix("Value error, ")
-            if not fault["loc"]:
-                raise SettingsError(f"The options disagree: {reason}. Give one of them.") from None
-            name = str(fault["loc"][0])
-            variables = filter(None, [f"COLAB_LLM_{name.upper()}", _CONTAINER_VARIABLES.get(name)])
-            where = ", ".join(variables)
-            raise SettingsError(
-                f"Bad value for {where if name in SECRETS else f'{flag(name)} ({where})'}: "
-                f"{reason}. {cls.model_fields[name].description}"
-            ) from None
+        return super().parse(**options)
+
+    @classmethod
+    def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
+        inherited = {name: os.environ.get(other) for name, other in _CONTAINER_VARIABLES.items()}
+        if given.get("repo_id"):  # their branch and file are of their repo
+            del inherited["revision"], inherited["model_file"]
+        named = [(inherited | given).get(name) for name in ("repo_id", "model_file")]
+        if "gguf" not in str(named).lower():  # containers set it for a GPTQ model too, to no effect
+            del inherited["gpu_layers"]
+        return super()._tidy(inherited | given)
 
 
 def _refuse_misspelt_variables() -> None:
@@ -277,6 +322,31 @@ def _refuse_misspelt_variables() -> None:
             continue
         if close := difflib.get_close_matches(name, known, 1, 0.8):
             raise SettingsError(f"Unknown variable {variable}. Did you mean COLAB_LLM_{close[0]}?")
+
+
+def parse_duration(given: str | timedelta) -> timedelta:
+    try:
+        return TypeAdapter(Duration).validate_python(given)
+    except ValidationError:
+        raise SettingsError("Bad value for expires. Give one such as 2h, 90m or 7d.") from None
+
+
+def api_base_url(pasted: str) -> str:
+    """What stands before /chat/completions, from a URL as people paste it. Raises ValueError."""
+    if "://" not in pasted:
+        is_local = re.match(r"([^/]+:\d+|localhost|[\d.]+)(/|$)", pasted)
+        pasted = ("http://" if is_local else "https://") + pasted
+    try:
+        url = urlsplit(pasted)
+        has_address = url.hostname and url.port != 0
+    except ValueError:  # its own words would echo the text, which may be a key
+        raise ValueError("its host or port is not valid; a port is a number up to 65535") from None
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ValueError("leave out any key or password, and all from ? or # on")
+    if url.scheme not in ("http", "https") or not has_address or re.search(r"[^!-~]", pasted):
+        raise ValueError("give one such as http://127.0.0.1:8000/v1")
+    path = re.sub(r"/(chat/completions|completions|models)$", "", url.path.rstrip("/"))
+    return f"{url.scheme}://{url.netloc.lower()}{path or '/v1'}"
 
 
 def flag(name: str) -> str:

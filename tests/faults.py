@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save
 
 from colab_llm import serve
 from colab_llm.api.http import connections
-from colab_llm.backends.local import backend as embedded
+from colab_llm.backends.local import backend
 from colab_llm.errors import ModelError
-from colab_llm.processes import worker as process
+from colab_llm.processes import supervision, worker
 from colab_llm.tunnels import supervisor
 from tests.clients import wait_for
 from tests.conftest import CHECKPOINTS
@@ -48,9 +48,10 @@ def target(folder, kinds):
         in_place_of_the_hub(folder / "hub", MODEL) as hub,
         patch.dict(os.environ, HF_ENDPOINT=hub.url, HF_HUB_CACHE=str(folder / "hub")),
         patch.dict(os.environ, PYTHONPATH=os.pathsep.join(filter(None, paths))),
-        patch.object(process, "STILL_SECONDS", 3),
+        patch.object(worker, "STILL_SECONDS", 3),
         patch.object(connections, "READ_SECONDS", 1),
-        patch.object(supervisor, "FIRST_PAUSE_SECONDS", 0.05),
+        patch.multiple(supervisor, FIRST_PAUSE_SECONDS=0.05, RATE_LIMIT_SECONDS=0.05),
+        patch.object(supervision, "FIRST_PAUSE_SECONDS", 0.01),
         serve(MODEL, port=0, quiet=True, **options) as server,
     ):
         yield Faults(server, program, hub, kinds)
@@ -149,7 +150,7 @@ class Faults:
 
     def _end_engine(self, number):
         seen = self.traffic.outcomes
-        with patch.object(embedded, "CRASH_MEMORY", 0):  # or the next fault would be a crash loop
+        with patch.object(backend, "CRASH_MEMORY", 0):  # or the next fault would be a crash loop
             (old := engine_process()).send_signal(number)
             wait_for(lambda: seen[503])
             wait_for(lambda: self.server.state.status.stage == "ready" and not old.is_running())

@@ -152,5 +152,5 @@ def test_ollamas_name_for_a_gguf_names_the_file_and_stays_whole_for_an_upstream(
 def test_every_option_is_in_the_docs():
     page = (Path(__file__).parents[1] / "docs/options.md").read_text()
     missing = [name for name in Settings.model_fields if f"`{flag(name)}" not in page]
-    assert missing == ["api_key", "upstream_key"]
+    assert sorted(missing) == ["api_key", "upstream_key"]
     assert "COLAB_LLM_API_KEY" in page and "COLAB_LLM_UPSTREAM_KEY" in page

@@ -1,8 +1,11 @@
 """Puts the routes behind their guards, and the whole inside a uvicorn server."""
 
 import asyncio
+import errno
+import logging
 import socket
 import time
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -16,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from colab_llm.api import admin, page, status
 from colab_llm.api.dialects import helm, plain
+from colab_llm.api.dialects.anthropic import errors as anthropic_errors
 from colab_llm.api.dialects.anthropic import routes as anthropic
 from colab_llm.api.dialects.openai import chat, completions, embeddings, models
 from colab_llm.api.dialects.responses import routes as responses
@@ -26,10 +30,14 @@ from colab_llm.api.http.records import RecordRequests
 from colab_llm.api.metering import MeteredBackend, MeteredEmbedder
 from colab_llm.api.service import Service
 
+log = logging.getLogger(__name__)
+
 _DIALECTS = (models, chat, completions, responses, anthropic, helm, plain)
+_ERROR_SHAPES = {anthropic_errors.PATHS: anthropic_errors.error_body}
 _OPEN_PATHS = frozenset({"/docs", "/openapi.json", "/health", *page.OPEN_PATHS})
 _APART = "sandbox allow-scripts allow-forms allow-downloads"  # in an origin of its own
 _GRACE_SECONDS = 0.5
+_BACKLOG = 2048  # connections that wait to be accepted
 
 
 def create_app(service: Service) -> FastAPI:
@@ -51,9 +59,9 @@ def create_app(service: Service) -> FastAPI:
                 expose_headers=["Retry-After"],
             ),
             Middleware(RecordRequests, ledger=service.ledger),
-            Middleware(ReportFailures),
+            Middleware(ReportFailures, shapes=_ERROR_SHAPES),
             Middleware(KeyGuard, service=service, open_paths=_OPEN_PATHS),
-            Middleware(limits.BodyLimit),
+            Middleware(limits.BodyLimit, ledger=service.ledger),
         ],
     )
 
@@ -64,7 +72,7 @@ def create_app(service: Service) -> FastAPI:
         response.headers["Content-Security-Policy"] = _APART
         return response
 
-    backend = MeteredBackend(service.backend, service.ledger)
+    backend = MeteredBackend(service.models, service.ledger)
     embedder = service.embedder and MeteredEmbedder(service.embedder, service.ledger)
     errors = {"model": ErrorReply, "description": "An error"}
     routers = [
@@ -82,9 +90,12 @@ def create_app(service: Service) -> FastAPI:
 
 def create_http_server(service: Service) -> uvicorn.Server:
     """A server to run with `await server.serve([socket])` and to end with `should_exit = True`."""
+    room = connections.room_for_connections()
+    service.ledger.most_open = room // 3  # so that no key can take all the connections
     config = uvicorn.Config(
         create_app(service),
-        http=connections.HttpConnection,
+        http=partial(connections.HttpConnection, room=room),  # type: ignore[arg-type]
+        backlog=connections.ACCEPTED_AT_ONCE,
         ws=connections.WebSocketConnection,
         proxy_headers=False,  # anyone can write them
         lifespan="off",
@@ -120,12 +131,26 @@ class _App(FastAPI):
 
 
 class _Server(uvicorn.Server):
+    _quiet_until = 0.0
+
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         # asyncio leaves Nagle's algorithm on for a socket made with protocol 0, the default,
         # which can hold a token back for 40 ms. Connections inherit the listener's setting.
         for listener in sockets or []:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
         await super().startup(sockets)
+        # asyncio has one number for this queue and for how many it accepts at once.
+        for listener in sockets or []:
+            listener.listen(_BACKLOG)
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """asyncio would print a traceback for each connection that it has no file for."""
+        if getattr(context.get("exception"), "errno", None) not in (errno.EMFILE, errno.ENFILE):
+            loop.default_exception_handler(context)
+        elif time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + 60
+            log.warning("Connections are waiting, as no more files can be open. Raise ulimit -n.")
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # a tick is 0.1 s

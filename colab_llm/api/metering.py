@@ -5,31 +5,68 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
+from colab_llm.api.http import limits
 from colab_llm.api.http.records import RECORD, caller
-from colab_llm.backends.base import Backend, Embedder, Embeddings
-from colab_llm.backends.wrapper import BackendWrapper
-from colab_llm.generation import Event, Finish, Request
+from colab_llm.backends import backlog
+from colab_llm.backends.base import Embedder, Embeddings, Inference, ModelInfo
+from colab_llm.concurrency import CALLER
+from colab_llm.errors import RequestError
+from colab_llm.generation import Chat, Event, Finish, Request
 from colab_llm.team.ledger import Ledger
 from colab_llm.team.record import RequestRecord
 
+_ECHOED = "echoed tokens and logprobs"
 
-class MeteredBackend(BackendWrapper):
+
+class MeteredBackend:
     """A place in the queue lasts as long as the HTTP request, since events may never be read."""
 
-    def __init__(self, backend: Backend, ledger: Ledger) -> None:
-        super().__init__(backend)
-        self._ledger = ledger
+    def __init__(self, backend: Inference, ledger: Ledger) -> None:
+        self._backend, self._ledger = backend, ledger
+
+    @property
+    def model(self) -> ModelInfo:
+        return self._backend.model
+
+    async def tokenize(self, prompt: Chat | str) -> tuple[int, ...]:
+        return await self._backend.tokenize(prompt)
+
+    async def decode(self, tokens: Sequence[int]) -> str:
+        return await self._backend.decode(tokens)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event]:
-        record = RECORD.get()
-        self._ledger.enqueue(record, max(request.n, request.best_of or 0, request.beams))
+        record, member = RECORD.get(), caller()
+        choices = max(request.n, request.best_of or 0, request.beams)
+        self._ledger.enqueue(record, choices)
         record.generates = True
-        member = caller()
         # A server in front of this one has the owner's key, and keeps its own callers apart.
         name = f"{member.id}/{request.caller}" if member.is_owner and request.caller else member.id
+        CALLER.set(name)
         events = await self._backend.generate(replace(request, caller=name))
+        if request.echo:
+            tokens = choices * await self._length(request.prompt)
+            self._reserve_echo(record, tokens * backlog.entries_per_token(request.logprobs))
         record.unfinished += request.n
         return self._counted(events, record)
+
+    async def _length(self, prompt: Chat | str | tuple[int, ...]) -> int:
+        if not isinstance(prompt, str):
+            return len(prompt) if isinstance(prompt, tuple) else 0
+        try:
+            tokens = len(await self._backend.tokenize(prompt[-limits.TOKENIZED_CHARACTERS :]))
+        except RequestError:  # another server, which has no route for it
+            tokens = len(prompt) // 3
+        return min(tokens, self.model.context)
+
+    def _reserve_echo(self, record: RequestRecord, entries: int) -> None:
+        """An echo costs the engine little time, so nothing else would slow its growth."""
+        if record.reserved[_ECHOED] + entries > backlog.HELD_ENTRIES:
+            raise RequestError(
+                f"echo: The prompts' tokens and logprobs, times n, come to over "
+                f"{backlog.HELD_ENTRIES:,}. Lower n or logprobs, or send smaller batches.",
+                "echo",
+            )
+        self._ledger.reserve(record, _ECHOED, entries, backlog.HELD_ENTRIES)
 
     async def _counted(
         self, events: AsyncGenerator[Event], record: RequestRecord
@@ -72,6 +109,3 @@ class MeteredEmbedder:
         record.unfinished -= 1
         record.prompt_tokens += embeddings.tokens
         return embeddings
-
-    async def run(self) -> None:
-        await self._embedder.run()

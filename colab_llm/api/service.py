@@ -11,7 +11,7 @@ from colab_llm.team.roster import Team
 
 @dataclass(frozen=True)
 class Service:
-    backend: ModelManager
+    models: ModelManager
     embedder: Embedder | None
     team: Team
     ledger: Ledger

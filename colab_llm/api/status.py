@@ -1,7 +1,7 @@
 """GET /health, which is open to anyone, and GET /me: what a key may know of itself."""
 
 from fastapi import APIRouter, Response
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from colab_llm.api.http.records import caller
 from colab_llm.api.service import Service
@@ -12,6 +12,7 @@ class Health(BaseModel):
     stage: Stage
     progress: float | None
     path: str | None
+    reason: str | None = Field(None, exclude_if=lambda reason: not reason)
 
 
 class SamplingDefaults(BaseModel):
@@ -43,11 +44,15 @@ def health_routes(service: Service) -> APIRouter:
     @router.head("/health", include_in_schema=False)
     @router.get("/health", responses={503: {"model": Health, "description": "Not ready"}})
     async def health(response: Response) -> Health:
-        """The stage, its progress from 0 to 1, and the kernel level. 200 once it is `ready`."""
-        status = service.backend.status
+        """The stage, its progress from 0 to 1, and the kernel level. 200 once it is `ready`.
+
+        During a restart or a switch, `reason` says why.
+        """
+        status = service.models.status
         response.status_code = 200 if status.stage == "ready" else 503
         response.headers["Cache-Control"] = "no-store"
-        return Health(stage=status.stage, progress=status.progress, path=status.path)
+        reason = status.outage.summary if status.outage else None
+        return Health(stage=status.stage, progress=status.progress, path=status.path, reason=reason)
 
     return router
 
@@ -58,7 +63,7 @@ def me_routes(service: Service) -> APIRouter:
     @router.get("/me")
     async def me(response: Response) -> Me:
         """The key's name, the model once it is ready, and the key's place while it waits."""
-        member, backend = caller(), service.backend
+        member, backend = caller(), service.models
         model = backend.model if backend.status.stage == "ready" else None
         response.headers["Cache-Control"] = "no-store"
         return Me(

@@ -6,8 +6,19 @@ from typing import Literal, NamedTuple, Protocol
 
 from colab_llm.generation import Chat, Event, Request, Sampling
 from colab_llm.memory import Memory
+from colab_llm.processes.supervision import Outage
 
-Stage = Literal["starting", "downloading", "loading", "warming up", "ready", "failed", "stopped"]
+Stage = Literal[
+    "starting",
+    "downloading",
+    "loading",
+    "warming up",
+    "ready",
+    "switching",
+    "restarting",
+    "failed",
+    "stopped",
+]
 
 
 @dataclass(frozen=True)
@@ -16,6 +27,7 @@ class Status:
     progress: float | None = None  # of this stage, from 0 to 1, where it is known
     path: str | None = None  # the kernel level in use, once it has passed its checks
     notes: tuple[str, ...] = ()  # for the owner alone: why a slower path runs, and the like
+    outage: Outage | None = None  # why a server that has answered does not now
 
 
 @dataclass(frozen=True)
@@ -28,13 +40,8 @@ class ModelInfo:
     lacks: frozenset[str] = frozenset()  # fields of Sampling that this engine refuses
 
 
-class Backend(Protocol):
-    @property
-    def status(self) -> Status: ...
-
-    @property
-    def memory(self) -> Memory | None:
-        """None where it is not known."""
+class Inference(Protocol):
+    """What a dialect may ask for."""
 
     @property
     def model(self) -> ModelInfo:
@@ -53,8 +60,20 @@ class Backend(Protocol):
     async def decode(self, tokens: Sequence[int]) -> str:
         """Their text, less control tokens. Raises RequestError for an id out of range."""
 
+
+class Backend(Inference, Protocol):
+    @property
+    def status(self) -> Status: ...
+
+    @property
+    def memory(self) -> Memory | None:
+        """None where it is not known."""
+
     async def run(self) -> None:
-        """Load the model and serve until cancelled. Raises ColabLLMError if that cannot be done."""
+        """Load the model and serve until cancelled. It may be run again after it has ended.
+
+        Raises ColabLLMError if the model cannot be loaded, or its engine dies.
+        """
 
 
 class Embeddings(NamedTuple):
@@ -62,11 +81,17 @@ class Embeddings(NamedTuple):
     tokens: int
 
 
-class Embedder(Protocol):
+class EmbeddingInference(Protocol):
+    """What a dialect may ask for."""
+
     name: str
 
     async def embed(self, texts: Sequence[str], keep: int | None = None) -> Embeddings:
         """Of each text's first `keep` tokens, if given. Raises RequestError or NotReadyError."""
 
+
+class Embedder(EmbeddingInference, Protocol):
+    outage: Outage | None
+
     async def run(self) -> None:
-        """As a Backend's."""
+        """Serve until cancelled. Raises ColabLLMError only if the first load fails."""

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from statistics import fmean
 
+from colab_llm.backends.backlog import Backlog
 from colab_llm.errors import RequestError
 from colab_llm.generation import Event, Finish, Request, Text
 
@@ -25,8 +26,10 @@ async def best_of(generate: Generate, request: Request) -> AsyncGenerator[Event]
 
 async def _winners(events: AsyncGenerator[Event], request: Request) -> AsyncGenerator[Event]:
     choices: dict[int, list[Event]] = defaultdict(list)
+    backlog = Backlog()
     async with aclosing(events):
         async for event in events:
+            backlog.add(event)
             choices[event.choice].append(event)
     ranked = sorted((choices[number] for number in sorted(choices)), key=_likelihood, reverse=True)
     losers = [event for choice in ranked[request.n :] for event in choice]
@@ -45,7 +48,9 @@ async def _winners(events: AsyncGenerator[Event], request: Request) -> AsyncGene
 
 def _likelihood(choice: list[Event]) -> float:
     """Of the answer alone: an echoed prompt comes first, and its first token has no score."""
-    scores = [each.token.logprob for e in choice if isinstance(e, Text) for each in e.logprobs]
+    texts = (event for event in choice if isinstance(event, Text))
+    scores = [scored.token.logprob for text in texts for scored in text.logprobs]
     [finish] = (event for event in choice if isinstance(event, Finish))
-    answer = scores[finish.usage.prompt_tokens :] if scores[:1] == [None] else scores
+    is_echoed = scores[:1] == [None]
+    answer = scores[finish.usage.prompt_tokens :] if is_echoed else scores
     return fmean([logprob or 0 for logprob in answer]) if answer else -float("inf")

@@ -5,19 +5,22 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from colab_llm.backends.base import Backend
+from colab_llm.backends.backlog import Backlog
+from colab_llm.backends.base import Inference
 from colab_llm.generation import Event, Request
 
 
 async def merged(streams: Mapping[int, AsyncGenerator[Event]]) -> AsyncGenerator[Event]:
     """`streams` are by the number of their first choice. Each runs on, however slow the reader."""
     arrived: asyncio.Queue[Event | Exception | None] = asyncio.Queue()  # None ends a stream
+    backlog = Backlog()
 
     async def forward(first: int, events: AsyncGenerator[Event]) -> None:
         try:
             async with aclosing(events):
                 async for event in events:
                     moved = replace(event, choice=first + event.choice) if first else event
+                    backlog.add(moved)
                     arrived.put_nowait(moved)
             arrived.put_nowait(None)
         except Exception as error:
@@ -29,6 +32,7 @@ async def merged(streams: Mapping[int, AsyncGenerator[Event]]) -> AsyncGenerator
             while (item := await arrived.get()) is not None:
                 if isinstance(item, Exception):
                     raise item
+                backlog.remove(item)
                 yield item
     finally:
         for task in tasks:
@@ -36,7 +40,7 @@ async def merged(streams: Mapping[int, AsyncGenerator[Event]]) -> AsyncGenerator
         await asyncio.wait(tasks)
 
 
-async def generate_all(backend: Backend, requests: Sequence[Request]) -> AsyncGenerator[Event]:
+async def generate_all(backend: Inference, requests: Sequence[Request]) -> AsyncGenerator[Event]:
     """Check every request, then run them side by side. Choices are numbered on through them."""
     streams = {}  # by the number of the first choice
     first_choice = 0

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from colab_llm.errors import ColabLLMError
+from colab_llm.processes.environment import inherited
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,7 +20,7 @@ def apart(function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
         [sys.executable, "-P", "-m", "colab_llm.bench"],
         input=pickle.dumps((function, arguments, named)),  # and so no key is in a process list
         capture_output=True,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)},
+        env=inherited() | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)},
         check=False,
     )
     if done.returncode:

@@ -4,12 +4,11 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from colab_llm.errors import SettingsError
-from colab_llm.settings import flag
+from colab_llm.settings import api_base_url, flag
 
 
 def _numbers(value: object) -> object:
@@ -43,19 +42,7 @@ class BenchOptions(BaseModel):
     @field_validator("url")
     @classmethod
     def _base_url(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]", url):
-            raise ValueError("give one such as http://127.0.0.1:8000/v1")
-        if "@" in parts.netloc or parts.query or parts.fragment:
-            raise ValueError("leave out any key, and all from ? or # on")
-        try:
-            _ = parts.port
-        except ValueError:  # its own words would echo the text, which may be a key
-            raise ValueError("its port is not a number up to 65535") from None
-        path = re.sub(r"/(chat/completions|completions|models)$", "", parts.path.rstrip("/"))
-        return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
+        return None if url is None else api_base_url(url)
 
     @field_validator("output")
     @classmethod

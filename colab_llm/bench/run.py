@@ -18,7 +18,7 @@ from colab_llm.bench.memory import is_local, listener, watching
 from colab_llm.bench.options import BenchOptions
 from colab_llm.bench.report import HEADING, Report, ResultRow
 from colab_llm.errors import ColabLLMError, SettingsError
-from colab_llm.hosting import read_secret
+from colab_llm.hosting import Secrets
 from colab_llm.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -60,9 +60,10 @@ def _reached(
     if work.url and not server:
         settings = Settings.parse(**options) if options else None
         _refuse(options.keys() - (_OF_THE_WEIGHTS if is_local(work.url) else set()))
-        key = read_secret("COLAB_LLM_BENCH_KEY")
+        secrets = Secrets()
+        key = secrets.get("COLAB_LLM_BENCH_KEY")
         if is_local(work.url):  # the owner's key is for no other machine to see
-            key = key or read_secret("COLAB_LLM_API_KEY")
+            key = key or secrets.get("COLAB_LLM_API_KEY")
         if key and not re.fullmatch(r"[ -~]+", key):
             raise SettingsError("The key has characters that no header can hold. Set it again.")
         yield Endpoint(work.url, key, work.model), settings
@@ -121,7 +122,7 @@ def _traffic(settings: Settings | None, contexts: list[int], notes: list[str]) -
             and settings.engine == "auto"
             and settings.replicas == 1
         ):
-            reads = apart(traffic, settings, contexts, read_secret("HF_TOKEN"))
+            reads = apart(traffic, settings, contexts, Secrets().get("HF_TOKEN"))
             if reads.weights is None:
                 notes.append("No share of the bandwidth: a step reads only some of the experts.")
             return reads

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import io
+import os
 import re
 import signal
 import sys
@@ -34,7 +35,7 @@ COLAB_LLM_UPSTREAM_KEY, HF_TOKEN, TUNNEL_TOKEN and NGROK_AUTHTOKEN are read too.
 _GROUPS = {
     "Model": "repo_id revision model_basename safetensor trust_remote_code model_type quantize "
     "max_seq_len compress_pos_emb embedding_model",
-    "Sharing": "tunnel teammates expires host port cloudflared log_file",
+    "Sharing": "tunnel teammates expires state host port cloudflared log_file",
     "Prompts and answers": "thinking prompt_format raw_prompt_format dola_layers",
     "Speed and memory": "device dtype kernels cache_tokens kv_cache speculate draft_model replicas",
     "Other engines and servers": "engine upstream upstream_slots model_file gpu_layers "
@@ -55,7 +56,17 @@ class _Command(NamedTuple):
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
+    try:
+        try:
+            _main(sys.argv[1:])
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # as from `| head`. Python would flush again as it exits, and complain
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments) or arguments[:1] == ["help"]:
         print(help_text(*(word for word in arguments[:2] if word in _COMMANDS)))
         return  # fire's own help would echo the command line
@@ -183,9 +194,9 @@ def _serve(options: dict[str, str]) -> int:
 def _plan(options: dict[str, str]) -> int:
     gpu = options.pop("gpu", None)
     settings = Settings.parse(**options)
-    from colab_llm.cli.plan import preview
+    from colab_llm.cli.plan import describe_plan
 
-    print(preview(settings, gpu))
+    print(describe_plan(settings, gpu))
     return 0
 
 

@@ -1,19 +1,20 @@
 """The `plan` command: what a start would do, here or on a GPU that is named."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
+from colab_llm.backends.resolve import list_model
 from colab_llm.errors import SettingsError
-from colab_llm.hosting import read_secret
-from colab_llm.hub import gguf, listing
+from colab_llm.hosting import Secrets
+from colab_llm.hub import gguf
 from colab_llm.hub.fit import gigabytes
 from colab_llm.hub.gpus import gpu_named
+from colab_llm.hub.listing import Source
 from colab_llm.hub.plan import Plan, plan_source
 from colab_llm.kernels.device import Device
 from colab_llm.settings import Settings
 
 
-def preview(settings: Settings, gpu: str | None) -> str:
+def describe_plan(settings: Settings, gpu: str | None) -> str:
     """Raises ModelError, saying what would fit, if the model does not."""
     if settings.upstream:
         raise SettingsError(
@@ -22,16 +23,11 @@ def preview(settings: Settings, gpu: str | None) -> str:
     device, remarks = _device(settings, gpu)
     if settings.engine == "vllm":  # it serves the weights as they are
         settings = settings.model_copy(update={"quantize": "none"})
-    repo_id, wanted = settings.repo_id or device.default_model, settings.model_file
-    if (file := Path(repo_id).expanduser()).is_file():
-        source = listing.Source(file.name, file.parent, {file.name: file.stat().st_size})
-    else:
-        source = listing.locate(repo_id, settings.revision, read_secret("HF_TOKEN"))
-    is_ordinary = any(name.endswith(".safetensors") for name in source.sizes)
-    if gguf.quantizations(source.sizes) and (wanted or not is_ordinary):
-        return "\n".join(_for_llama_cpp(source, wanted, device))
-    if gguf.is_ggml(source.sizes) and not is_ordinary:
-        raise gguf.outdated(source.name)
+    named = settings.model_copy(update={"repo_id": settings.repo_id or device.default_model})
+    listed = list_model(named, Secrets().get("HF_TOKEN"))
+    source = listed.source
+    if listed.is_gguf:
+        return "\n".join(_for_llama_cpp(source, listed.model_file, device))
     plan = plan_source(source, settings, device, device.dtype(settings.dtype))
     return "\n".join([*_for_our_engine(plan), *remarks])
 
@@ -45,7 +41,7 @@ def _for_our_engine(plan: Plan) -> Iterator[str]:
     yield "These are estimates. A start measures the memory, and gives the cache what is left."
 
 
-def _for_llama_cpp(source: listing.Source, wanted: str | None, device: Device) -> Iterator[str]:
+def _for_llama_cpp(source: Source, wanted: str | None, device: Device) -> Iterator[str]:
     free = device.free_bytes()
     chosen = gguf.choose(source.sizes, wanted, free)
     yield f"{source.name} is in GGUF, for llama.cpp. The {device.name} has {gigabytes(free)} free."

@@ -9,14 +9,14 @@ from typing import Literal, NamedTuple
 from colab_llm.errors import ColabLLMError
 from colab_llm.generation import DolaLayers, FinishReason, Sampling
 from colab_llm.memory import Memory
-from colab_llm.settings import Level, Settings
+from colab_llm.settings import Level, ModelSettings
 
 LENGTH = struct.Struct("<I")
 
 
 @dataclass(frozen=True)
 class Boot:
-    settings: Settings
+    settings: ModelSettings
     failed: Level | None  # use only the levels below this one
 
 

@@ -27,6 +27,8 @@ def render_header(state: State) -> str:
     elif model := state.model:
         stage, title, facts = "Serving", model.name, [model.device, f"context: {model.context:,}"]
         facts += [f"kernels: {state.status.path}"] if state.status.path else []
+    elif state.status.outage:
+        stage, title, facts = "Restarting", "colab_llm", ["The link and keys stay the same"]
     else:
         stage, title, facts = "Starting", "colab_llm", []
     if state.expires_at and state.tunnel:

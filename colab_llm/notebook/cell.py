@@ -3,10 +3,11 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-from colab_llm.errors import ColabLLMError
-from colab_llm.hosting import hosted_notebook
+from colab_llm.errors import ColabLLMError, SettingsError
+from colab_llm.hosting import OWNER_KEY, Secrets, hosted_notebook
 from colab_llm.notebook.card import has_ended
 from colab_llm.notebook.clicks import answer_clicks_until
 from colab_llm.server import Server
@@ -16,11 +17,15 @@ _NOBODY_HAS_A_KEY = (
     "editor, or give it a COLAB_LLM_API_KEY secret."
 )
 
+_DRIVE = Path("/content/drive")
+
 _latest: Server | None = None
 _latest_options: dict[str, Any] = {}
 
 
-def run_cell(serve: Callable[..., Server], **form: Any) -> Server | None:
+def run_cell(
+    serve: Callable[..., Server], *, keep_links_on_drive: bool = False, **form: Any
+) -> Server | None:
     """Call `serve` with the form's options. Returns None if an interrupt stopped the server.
 
     A field left at `auto` or blank is not passed on, so that its COLAB_LLM_* variable applies.
@@ -29,6 +34,8 @@ def run_cell(serve: Callable[..., Server], **form: Any) -> Server | None:
     _latest_options = {name: value for name, value in form.items() if _is_filled_in(value)}
     try:
         with _errors_as_one_line():
+            if keep_links_on_drive:
+                _latest_options["state"] = _state_on_drive()
             if _latest:  # `serve` replaces it only on the same port, and one GPU holds one model
                 _latest.stop()
             _latest = serve(**_latest_options)
@@ -52,6 +59,30 @@ def some_server(serve: Callable[..., Server]) -> Iterator[Server]:
             private = {"tunnel": "none", "expires": None, "quiet": True}
             with serve(**_latest_options | private) as server:
                 yield server
+
+
+def _state_on_drive() -> Path:
+    """Mounts Google Drive, which asks the user's leave. Raises SettingsError."""
+    untick = "or untick keep_links_on_drive."
+    if hosted_notebook() != "colab":
+        raise SettingsError(
+            "Only Colab can mount Google Drive. Untick keep_links_on_drive, and set "
+            "COLAB_LLM_STATE to a folder that lasts."
+        )
+    secrets = Secrets()
+    if not secrets.get(OWNER_KEY):
+        missing = f"Links can only last if the owner's key does. Add a secret {OWNER_KEY}, {untick}"
+        raise SettingsError(" ".join(secrets.notes) or missing)
+    if not (_DRIVE / "MyDrive").is_dir():
+        from google.colab import drive
+
+        try:
+            drive.mount(str(_DRIVE))
+        except Exception as error:  # it has several kinds for a refusal or a timeout
+            raise SettingsError(
+                f"Google Drive was not mounted ({error}). Run the cell again and allow it, {untick}"
+            ) from None
+    return _DRIVE / "MyDrive" / "colab_llm"
 
 
 def _see_out(server: Server) -> None:

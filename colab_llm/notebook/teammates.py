@@ -1,5 +1,6 @@
 """The Teammates tab: a row for each key, with its use, its link and a way to revoke it."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import ipywidgets
@@ -39,13 +40,31 @@ class Teammates:
             self._rows.pop(name).link.value = ""  # a widget that is out of sight is still saved
         for name, each in listed.items():
             row = self._rows.get(name) or self._add_row(name)
-            tokens = each.prompt_tokens + each.completion_tokens
-            row.usage.value = render(
-                "member", name=name, requests=each.requests, tokens=tokens, open=each.open_requests
-            )
+            row.usage.value = render("member", name=name, facts=_facts(each))
             row.link.value = render("invite", name=name, link=links[name]) if name in links else ""
         self._list.children = [self._rows[name].widget for name in listed]
 
     def _add_row(self, name: str) -> _Row:
         self._rows[name] = _Row(name, lambda: self._entry.attempt(self._server.revoke, name))
         return self._rows[name]
+
+
+def _facts(usage: KeyUsage) -> list[str]:
+    facts = [
+        f"{usage.requests:,} request{'' if usage.requests == 1 else 's'}",
+        f"{usage.prompt_tokens + usage.completion_tokens:,} tokens",
+    ]
+    if usage.open_requests:
+        facts.append(f"{usage.open_requests} open")
+    elif usage.last_seen:
+        facts.append(f"seen {_span(time.time() - usage.last_seen)} ago")
+    if usage.expires_at:
+        facts.append(f"expires in {_span(usage.expires_at - time.time())}")
+    return facts
+
+
+def _span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0) / 60:.0f} min"

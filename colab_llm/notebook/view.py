@@ -1,13 +1,13 @@
 """The panel in a cell's output.
 
 Outputs are saved with a notebook, so no key is printed. Some front ends save widgets too, so a key
-is in one only while the server runs. The owner's, and any that would outlive the server, are there
-only for a short while after the user asks.
+is in one only after a click, and for a short while.
 """
 
 import contextlib
 import threading
 import time
+from functools import partial
 
 import ipywidgets
 from IPython.display import display
@@ -25,9 +25,9 @@ from colab_llm.server.state import State
 from colab_llm.team.ledger import KeyUsage
 
 _WITHOUT_WIDGETS = "The panel needs ipywidgets. Without it, server.link gives the link and its key."
-_WHY_HIDDEN = (
-    "Keys that come from your COLAB_LLM_API_KEY stay good after this run, and a notebook may be "
-    "saved with its widgets. So they show for two minutes at a time."
+_HIDDEN = (
+    "Press <b>Show keys</b> for the link. A notebook may be saved with its widgets, so keys show "
+    "for two minutes at a time."
 )
 _SHOWN_SECONDS = 120
 
@@ -41,6 +41,7 @@ class NotebookView:
         self._usage: list[KeyUsage] = []
         self._has_served = False
         self._shown_until = 0.0
+        self._shows_owner_key = False  # with the others, after a click of its own
         self._printed: list[str] = []
         self._lock = threading.Lock()
         self._ended = threading.Event()
@@ -67,6 +68,8 @@ class NotebookView:
         self._header = ipywidgets.HTML(layout={"flex": "1"})
         self._keys = ipywidgets.Button()
         self._keys.on_click(lambda _: self._toggle_keys())
+        self._owner_key = ipywidgets.Button(description="Show owner's key")
+        self._owner_key.on_click(lambda _: self._show_owner_key())
         self._stop = ipywidgets.Button(description="Stop server")
         self._stop.on_click(lambda _: self._server.stop())
         self._stage = ipywidgets.Label(layout={"width": "13em", "flex": "none"})
@@ -83,7 +86,7 @@ class NotebookView:
         self._tabs = ipywidgets.Tab(list(tabs.values()))
         for index, title in enumerate(tabs):
             self._tabs.set_title(index, title)
-        top = ipywidgets.HBox([self._header, self._keys, self._stop])
+        top = ipywidgets.HBox([self._header, self._owner_key, self._keys, self._stop])
         parts = [ipywidgets.HTML(style()), top, self._progress, self._notes, self._plot, self._tabs]
         # Hidden until there is a state: a start can fail before that, on a taken port.
         self._panel = ipywidgets.VBox(parts, layout={"display": "none"})
@@ -91,10 +94,13 @@ class NotebookView:
 
     def _model_tab(self) -> ipywidgets.Widget:
         field = ipywidgets.Combobox(options=SUGGESTED, placeholder="A repo id, Hub URL or folder")
-        entry = Entry(field, "Switch", lambda name: self._server.switch_model(name, wait=False))
+        self._cancel = ipywidgets.Button(description="Cancel switch")
+        self._cancel.on_click(lambda _: self._server.cancel_switch())
+        switch = partial(self._server.switch_model, wait=False)
+        entry = Entry(field, "Switch", switch, self._cancel)
         about = ipywidgets.HTML(
-            "The link and keys stay the same. Running answers finish first, and if the new model "
-            "fails to load, this one comes back."
+            "The link and keys stay the same. Running answers get a minute to finish, and if the "
+            "new model fails to load, this one comes back."
         )
         return ipywidgets.VBox([about, entry.widget])
 
@@ -104,6 +110,11 @@ class NotebookView:
 
     def _toggle_keys(self) -> None:
         self._shown_until = 0 if self._shows_keys else time.monotonic() + _SHOWN_SECONDS
+        self._shows_owner_key = False
+        self._draw()
+
+    def _show_owner_key(self) -> None:
+        self._shown_until, self._shows_owner_key = time.monotonic() + _SHOWN_SECONDS, True
         self._draw()
 
     def _watch(self) -> None:
@@ -128,8 +139,9 @@ class NotebookView:
             _set_visible(self._stop, runs and self._has_served)
             _set_visible(self._plot, runs and self._has_served)
             _set_visible(self._tabs, has_url or (runs and self._has_served))
-            hidden = "owner's key" if state.key_is_new else "keys"
-            self._keys.description = f"{'Hide' if self._shows_keys else 'Show'} {hidden}"
+            _set_visible(self._owner_key, has_url and self._shows_keys and state.key_is_new)
+            _set_visible(self._cancel, state.switching_to is not None)
+            self._keys.description = "Hide keys" if self._shows_keys else "Show keys"
             self._header.value = render_header(state)
             error = self._has_served and state.error
             self._notes.value = render("notes", notes=notes(state), error=error)
@@ -147,11 +159,11 @@ class NotebookView:
         links = {}
         if not has_url:
             self._card.value = ""
-        elif state.key_is_new or self._shows_keys:
-            self._card.value = render_card(state, with_owner_key=self._shows_keys)
+        elif self._shows_keys:
+            self._card.value = render_card(state, with_owner_key=self._shows_owner_key)
             links = {"guest": state.link} | {each.name: each.link for each in state.invites}
         else:
-            self._card.value = f"Press <b>Show keys</b> for the link. {_WHY_HIDDEN}"
+            self._card.value = _HIDDEN
         self._team.show(self._usage, links)
 
     def _print_news(self, state: State) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 from asyncio.subprocess import DEVNULL, PIPE, STDOUT, Process
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,14 +56,23 @@ async def running(
     environment: Mapping[str, str],
     hear: Callable[[str], None],
     files: Sequence[str] = (),
+    lifeline: socket.socket | None = None,
 ) -> AsyncIterator[Child]:
-    """Run a program for the length of the block. If we are killed it ends too, and `files` go."""
-    process = await _start(arguments, environment, DEVNULL, PIPE)
+    """Run a program for the length of the block. If we are killed it ends too, and `files` go.
+
+    A child that is handed a `lifeline` ends by itself when the other end closes. Any other has a
+    watchdog.
+    """
+    handed = [lifeline.fileno()] if lifeline else []
+    process = await _start(arguments, environment, DEVNULL, PIPE, handed)
     heard = asyncio.create_task(_listen(process, hear))
     watchdog = None
     try:
-        watch = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(process.pid), *files]
-        watchdog = await _start(watch, {"PATH": os.defpath}, PIPE, DEVNULL)
+        if lifeline:
+            lifeline.close()  # or our copy would hide the child's end from us
+        else:
+            watch = ["/bin/sh", "-c", _WATCHDOG, "watchdog", str(process.pid), *files]
+            watchdog = await _start(watch, {"PATH": os.defpath}, PIPE, DEVNULL)
         yield Child(process, heard)
     finally:
         try:
@@ -82,7 +92,11 @@ async def output_of(arguments: Sequence[str], environment: Mapping[str, str]) ->
 
 
 async def _start(
-    arguments: Sequence[str], environment: Mapping[str, str], stdin: int, stdout: int
+    arguments: Sequence[str],
+    environment: Mapping[str, str],
+    stdin: int,
+    stdout: int,
+    descriptors: Sequence[int] = (),
 ) -> Process:
     try:
         # A notebook's interrupt goes to the whole process group, hence the new session.
@@ -92,6 +106,7 @@ async def _start(
             stdin=stdin,
             stdout=stdout,
             stderr=STDOUT,
+            pass_fds=descriptors,
             start_new_session=True,
         )
     except OSError as error:

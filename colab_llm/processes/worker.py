@@ -1,42 +1,34 @@
-"""The server's end of one engine process."""
+"""A worker, the engine or the embedder: a child of our own that we talk to over a socket pair."""
 
 import asyncio
 import contextlib
 import logging
-import os
 import pickle
 import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 
-from colab_llm.engine.messages import LENGTH, FromEngine, Heartbeat, frame
+from colab_llm.engine.messages import LENGTH, frame
+from colab_llm.processes.child import Child, running
+from colab_llm.processes.environment import for_our_python, inherited
 
 log = logging.getLogger(__name__)
 KILLED = "killed, most likely for want of RAM"
 LOOK_SECONDS, STILL_SECONDS = 1.0, 15.0
-_NOT_FOR_THE_ENGINE = (
-    "COLAB_LLM_API_KEY",
-    "COLAB_LLM_UPSTREAM_KEY",
-    "NGROK_AUTHTOKEN",
-    "TUNNEL_TOKEN",
-)
+_EXIT_SECONDS = 2.0
 
 
-class EngineProcess:
+class Worker:
     def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
+        self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
+        self.patience: float | None = None  # seconds of silence that are a hang; None: no limit
+        self._child, self._reader, self._writer = child, reader, writer
         self._heard = 0  # messages
-        self._patience: float | None = None  # known from the first heartbeat
         self._hung = False
 
     def send(self, message: object) -> None:
@@ -47,34 +39,37 @@ class EngineProcess:
         """Its messages, until it ends. Not a generator, which each reader would have to close."""
         return self
 
-    async def __anext__(self) -> FromEngine:
+    async def __anext__(self) -> Any:
         try:
             [size] = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            message: FromEngine = pickle.loads(await self._reader.readexactly(size))
+            message = pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             raise StopAsyncIteration from None
         self._heard += 1
-        if isinstance(message, Heartbeat):
-            self._patience = message.patience
         return message
 
-    async def watch(self) -> None:
-        """Kill the engine if it falls silent while serving: soon, if it does not even compute.
+    async def kill_if_hung(self) -> None:
+        """After `patience` seconds of silence, or sooner if it does not even compute.
 
         It counts its own looks and not the clock, so a pause of the whole machine is no hang.
         """
         with contextlib.suppress(psutil.Error):
-            process, silent, still, last = psutil.Process(self._process.pid), 0.0, 0.0, (0, 0.0)
-            while self._patience is None or (silent < self._patience and still < STILL_SECONDS):
+            process = psutil.Process(self._child.process.pid)
+            silent = still = 0.0
+            heard, computed = self._heard, 0.0
+            while self.patience is None or (silent < self.patience and still < STILL_SECONDS):
                 await asyncio.sleep(LOOK_SECONDS)
-                now = self._heard, sum(process.cpu_times()[:2])
-                silent = silent + LOOK_SECONDS if now[0] == last[0] else 0
-                still, last = still + LOOK_SECONDS if now == last else 0, now
+                cpu_seconds = sum(process.cpu_times()[:2])
+                is_silent = self.patience is not None and self._heard == heard
+                silent = silent + LOOK_SECONDS if is_silent else 0
+                still = still + LOOK_SECONDS if is_silent and cpu_seconds == computed else 0
+                heard, computed = self._heard, cpu_seconds
             self._hung = True
             process.kill()
 
     async def cause_of_death(self) -> str:
-        code = await self._process.wait()
+        while (code := self._child.exit_code) is None:  # a compiler may hold its output open
+            await self._child.outlives(0.1)
         if self._hung:
             return "it hung"
         if code == -signal.SIGKILL:
@@ -83,50 +78,28 @@ class EngineProcess:
 
 
 @contextlib.asynccontextmanager
-async def engine_process(
-    hub_token: str | None, worker: str = "colab_llm.engine.worker.main"
-) -> AsyncIterator[EngineProcess]:
-    ours, theirs = socket.socketpair()
-    reader, writer = await asyncio.open_connection(sock=ours)
-    with contextlib.closing(writer):
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "colab_llm.engine", str(theirs.fileno()), worker),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                env=_environment(hub_token),
-                start_new_session=True,  # a notebook's interrupt reaches its whole process group
-            )
-        relay = asyncio.create_task(_log_output(process))
-        engine = EngineProcess(process, reader, writer)
-        watch = asyncio.create_task(engine.watch())
-        try:
-            yield engine
-        finally:
-            watch.cancel()
-            writer.transport.abort()  # the engine takes this as the order to end
-            await asyncio.wait([relay], timeout=2)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # and any compiler that it started
-            await process.wait()
-
-
-async def _log_output(process: asyncio.subprocess.Process) -> None:
-    while process.stdout and (output := await process.stdout.read(1 << 16)):
-        log.info("engine: %s", output.decode(errors="replace").rstrip())
-
-
-def _environment(hub_token: str | None) -> dict[str, str]:
+async def running_worker(module: str, hub_token: str | None) -> AsyncIterator[Worker]:
+    """Run the `work` function of `module` in a new process, for the length of the block."""
     environment = {
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # repacking would fragment the GPU
-        **{name: v for name, v in os.environ.items() if name.upper() not in _NOT_FOR_THE_ENGINE},
+        **inherited(),
+        **for_our_python(hub_token),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
-    # The package may be here by the working folder alone, which -P keeps off the engine's path.
-    home = Path(__file__).parents[2]
-    if home.name not in ("site-packages", "dist-packages"):
-        paths = filter(None, [str(home), os.environ.get("PYTHONPATH")])
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
-    return environment | ({"HF_TOKEN": hub_token} if hub_token else {})
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-P", "-m", "colab_llm.engine", str(theirs.fileno()), module]
+    reader, writer = await asyncio.open_connection(sock=ours)
+    with contextlib.closing(writer), theirs:
+        async with running(command, environment, _log, lifeline=theirs) as child:
+            worker = Worker(child, reader, writer)
+            watching = asyncio.create_task(worker.kill_if_hung())
+            try:
+                yield worker
+            finally:
+                watching.cancel()
+                writer.transport.abort()  # the worker takes this as the order to end
+                await child.outlives(_EXIT_SECONDS)
+
+
+def _log(line: str) -> None:
+    log.info("engine: %s", line)

@@ -5,12 +5,14 @@ import atexit
 import contextlib
 import gc
 import logging
-import secrets
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
 from os import PathLike, fspath
+from secrets import token_urlsafe
 from typing import Self
 
 from colab_llm.api.app import create_http_server
@@ -19,15 +21,14 @@ from colab_llm.backends.base import Status
 from colab_llm.backends.local.embedder import open_embedder
 from colab_llm.backends.manager import ModelManager
 from colab_llm.errors import ColabLLMError, EngineError, NotReadyError, SettingsError
-from colab_llm.hosting import read_secret
+from colab_llm.hosting import Secrets
 from colab_llm.server.listener import listen, local_url_of
 from colab_llm.server.logfile import logging_to
 from colab_llm.server.state import State, View
-from colab_llm.settings import Settings
+from colab_llm.settings import Settings, default_state_folder, parse_duration
 from colab_llm.team.ledger import Activity, KeyUsage, Ledger
 from colab_llm.team.members import Invite, link_to
 from colab_llm.team.roster import Team
-from colab_llm.team.store import KeyStore, default_folder
 from colab_llm.tunnels.expiry import TimedTunnel
 from colab_llm.tunnels.supervisor import plan_tunnel
 
@@ -35,26 +36,30 @@ log = logging.getLogger(__name__)
 running: dict[int, "Server"] = {}  # by port. The notebook stops these before it loads other code
 
 _STOPPED = "The server has stopped. Start it again first."
+_REFRESH_SECONDS, _SAVE_USAGE_SECONDS = 0.25, 5.0
+_NEW_OWNER_KEY = (
+    "--state keeps links only together with the owner's key, and this run's is a random one. "
+    "Set COLAB_LLM_API_KEY."
+)
 _EXPIRED = "The public URL has expired. The local server goes on."
 
 
 class Server:
     """The handle that `serve()` returns. It may be used from any thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, secrets: Secrets | None = None) -> None:
         """Reads the notebook's secrets, so call it on the thread that runs the cell."""
-        self._settings = settings
-        hub_token, ledger = read_secret("HF_TOKEN"), Ledger()
+        self._settings, secrets = settings, secrets or Secrets()
+        hub_token = secrets.get("HF_TOKEN")
+        self._tunnel = _plan_tunnel(settings, secrets)
+        self._secret_notes = secrets.notes
         given = settings.api_key.get_secret_value() if settings.api_key else None
-        self._tunnel = _plan_tunnel(settings)
-        self._team = Team(
-            given or "sk-" + secrets.token_urlsafe(24),
-            settings.teammates,
-            KeyStore(default_folder()),
-        )
+        state = (settings.state or default_state_folder()).absolute()
+        self._team = Team(given or "sk-" + token_urlsafe(24), settings.teammates, state)
+        ledger = Ledger(self._team.earlier_usage)
         self._service = Service(
-            ModelManager(settings, hub_token, ledger.is_generating),
-            open_embedder(settings, hub_token),
+            ModelManager(settings.of_the_model, hub_token, ledger.is_generating),
+            open_embedder(settings.of_the_model, hub_token),
             self._team,
             ledger,
             lambda: self.url,
@@ -83,8 +88,8 @@ class Server:
 
     @property
     def settings(self) -> Settings:
-        """Those of the model that is served now."""
-        return self._service.backend.settings
+        """The server's, with those of the model that is served now."""
+        return self._settings.model_copy(update=dict(self._service.models.settings))
 
     @property
     def api_key(self) -> str:
@@ -100,9 +105,9 @@ class Server:
         """The chat page, with the guest key."""
         return link_to(self.url, self.guest_key)
 
-    def add_teammate(self, name: str) -> Invite:
-        """A name that has a key keeps it. One that was revoked gets a new key."""
-        return self._team.add(name).invite(self.url)
+    def add_teammate(self, name: str, expires: str | timedelta | None = None) -> Invite:
+        """A name that has a key keeps it. `expires`, such as "1h", counts from now."""
+        return self._team.add(name, parse_duration(expires) if expires else None).invite(self.url)
 
     def invites(self) -> tuple[Invite, ...]:
         """Of the teammates with a name."""
@@ -117,18 +122,18 @@ class Server:
         self._team.revoke(name)
 
     def activity(self) -> Activity:
-        return self._service.ledger.activity(self._service.backend.memory)
+        return self._service.ledger.activity(self._service.models.memory)
 
     def switch_model(
         self, repo_id: str | PathLike[str], revision: str | None = None, *, wait: bool = True
     ) -> None:
-        """Serve another model behind the same URL and keys, once running answers have finished.
+        """Serve another model behind the same URL and keys. Running answers get a minute to finish.
 
         Raises ColabLLMError if the old model stays. Without `wait`, `state.notes` says that.
         """
         if self._stopping.is_set() or not self._loop:
             raise NotReadyError(_STOPPED)
-        self._service.backend.require_idle()
+        self._service.models.require_switchable()
         if wait and threading.current_thread() is self._thread:
             raise RuntimeError("The server's own thread cannot wait for it. Pass wait=False.")
         change = asyncio.run_coroutine_threadsafe(
@@ -142,6 +147,10 @@ class Server:
             self._ended.wait()
             raise self._error or NotReadyError(_STOPPED)
         change.result()
+
+    def cancel_switch(self) -> None:
+        """Keep the old model, or load it again, if a switch is under way."""
+        self._service.models.cancel_switch()
 
     def start(self, view: View | None = None) -> Self:
         """Return once the state has settled. An error or an interrupt leaves nothing running."""
@@ -207,6 +216,8 @@ class Server:
             try:
                 loop.run_until_complete(self._serve())
             except ColabLLMError as error:
+                if self._secret_notes:  # a token that could not be read may be the true cause
+                    error.args = (" ".join([str(error), *self._secret_notes]),)
                 log.error("%s", error)
                 self._error = error
             except Exception:
@@ -224,8 +235,8 @@ class Server:
         service = self._service
         http = create_http_server(service)
         answering = asyncio.create_task(http.serve([self._listener]))
-        models = [asyncio.create_task(m.run()) for m in (service.backend, service.embedder) if m]
-        sharing = [asyncio.create_task(self._follow_revocations())]
+        models = [asyncio.create_task(m.run()) for m in (service.models, service.embedder) if m]
+        sharing = [asyncio.create_task(self._keep_the_store())]
         if self._tunnel:  # one that gives up or expires leaves the rest running
             sharing.append(asyncio.create_task(self._tunnel.run(self.local_url)))
         done = set[asyncio.Task[None]]()
@@ -241,6 +252,7 @@ class Server:
                 task.cancel()
             http.should_exit = True
             await asyncio.wait([answering, *models, *sharing])
+            self._team.save_usage(service.ledger.take_unsaved())
             if left := asyncio.all_tasks() - {asyncio.current_task()}:  # a model switch, say
                 for task in left:
                     task.cancel()
@@ -248,31 +260,50 @@ class Server:
         for task in done:
             task.result()
 
-    async def _follow_revocations(self) -> None:
+    async def _keep_the_store(self) -> None:
+        """On a thread, since the store may be on a network disk."""
+        saved_at = time.monotonic()
         while True:
-            await asyncio.sleep(0.25)
-            await asyncio.to_thread(self._team.refresh)  # the folder may be on a network disk
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await asyncio.to_thread(self._team.refresh)
+            if time.monotonic() - saved_at > _SAVE_USAGE_SECONDS:
+                saved_at = time.monotonic()
+                await self._save_usage()
+
+    async def _save_usage(self) -> None:
+        if unsaved := self._service.ledger.take_unsaved():
+            await asyncio.shield(asyncio.to_thread(self._team.save_usage, unsaved))
 
     async def _switch(self, repo_id: str, revision: str | None) -> None:
-        failure = await (await self._service.backend.begin(repo_id, revision))
+        failure = await (await self._service.models.begin_switch(repo_id, revision))
         self._show(self._look())
         if failure:
             raise failure
 
     def _look(self) -> State:
-        backend, tunnel = self._service.backend, self._tunnel
-        status = backend.status
+        models, tunnel = self._service.models, self._tunnel
+        status = models.status
         state = replace(
             self.state,
             status=status,
-            model=backend.model if status.stage == "ready" else None,
+            model=models.model if status.stage == "ready" else None,
             tunnel=tunnel.status if tunnel else None,
             guest_key=self.guest_key,
             expires_at=tunnel.expires_at if tunnel else None,
-            switching_to=backend.target,
-            sharing_notes=self._team.notes + ((_EXPIRED,) if tunnel and tunnel.expired else ()),
+            switching_to=models.target,
+            server_notes=tuple(self._notes()),
         )
         return replace(state, invites=self._team.invites(state.url))
+
+    def _notes(self) -> Iterator[str]:
+        yield from self._secret_notes
+        yield from self._team.notes
+        if self._settings.state and not self._settings.api_key:
+            yield _NEW_OWNER_KEY
+        if self._tunnel and self._tunnel.expired:
+            yield _EXPIRED
+        if (embedder := self._service.embedder) and embedder.outage:
+            yield embedder.outage.details
 
     def _show(self, state: State) -> None:
         if state != self._shown:
@@ -297,8 +328,8 @@ class Server:
             gc.freeze()
 
 
-def _plan_tunnel(settings: Settings) -> TimedTunnel | None:
-    if tunnel := plan_tunnel(settings):
+def _plan_tunnel(settings: Settings, secrets: Secrets) -> TimedTunnel | None:
+    if tunnel := plan_tunnel(settings, secrets):
         return TimedTunnel(tunnel, settings.expires)
     if settings.expires:
         raise SettingsError(

@@ -21,7 +21,7 @@ class State:
     invites: tuple[Invite, ...] = ()
     expires_at: float | None = None  # in seconds since the epoch, once the tunnel has opened
     switching_to: str | None = None
-    sharing_notes: tuple[str, ...] = ()
+    server_notes: tuple[str, ...] = ()
 
     @property
     def url(self) -> str:
@@ -37,7 +37,7 @@ class State:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self.status.notes + (self.tunnel.notes if self.tunnel else ()) + self.sharing_notes
+        return self.status.notes + (self.tunnel.notes if self.tunnel else ()) + self.server_notes
 
     @property
     def waiting_for(self) -> tuple[str, float | None] | None:

@@ -14,13 +14,18 @@ from colab_llm.server.state import State
 Fact = tuple[str, str]
 _STYLES = {"Note": "yellow", "Expires": "yellow", "Owner key": "red"}
 _BANNER_ONLY = ("API key", "Owner key", "Teammate", "Model", "Kernels")
+_KEYS_ARE_HIDDEN = (
+    "not printed, as output is saved with a notebook. server.link and server.invites() give the "
+    "links, and with ipywidgets installed a panel shows them."
+)
 _BLOCKS = {(0, 0): " ", (1, 0): "▀", (0, 1): "▄", (1, 1): "█"}
 
 
 class TerminalView:
     """Prints each fact when it is new. Lines never wrap, so a link or key can be copied whole."""
 
-    def __init__(self, console: Console | None = None) -> None:
+    def __init__(self, console: Console | None = None, shows_keys: bool = True) -> None:
+        self._shows_keys = shows_keys
         self._console = console or Console(force_jupyter=False)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -47,12 +52,13 @@ class TerminalView:
         if state.status.stage in ("failed", "stopped"):
             return
         facts = list(self._facts(state))
-        if self._console.is_terminal and state.settled and state.link != self._bannered:
+        has_banner = self._console.is_terminal and self._shows_keys
+        if has_banner and state.settled and state.link != self._bannered:
             self._bannered = state.link
             self._print_banner(state, facts)
         else:
             # On a terminal the keys wait for the banner. The link shows the progress meanwhile.
-            held = _BANNER_ONLY if self._console.is_terminal and not self._bannered else ()
+            held = _BANNER_ONLY if has_banner and not self._bannered else ()
             self._print([f for f in facts if f not in self._printed and f[0] not in held])
         self._printed = facts
 
@@ -63,11 +69,14 @@ class TerminalView:
             yield "Public URL", tunnel.url
         if tunnel and state.expires_at:
             yield "Expires", time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(state.expires_at))
-        if not (tunnel and tunnel.stage == "opening"):
-            yield "Link", state.link
-            yield from (("Teammate", f"{invite.name}  {invite.link}") for invite in state.invites)
-        yield "API key", state.guest_key
-        yield "Owner key", state.shown_key or "the one that you gave"
+        if not self._shows_keys:
+            yield "Link", _KEYS_ARE_HIDDEN
+        else:
+            if not (tunnel and tunnel.stage == "opening"):
+                yield "Link", state.link
+                yield from (("Teammate", f"{each.name}  {each.link}") for each in state.invites)
+            yield "API key", state.guest_key
+            yield "Owner key", state.shown_key or "the one that you gave"
         yield from (("Note", note) for note in state.notes)
         if state.switching_to:
             yield "Switching", f"to {state.switching_to}"

@@ -5,14 +5,16 @@ It is written on the server's loop, and may be read from any thread.
 
 import logging
 import time
-from collections import defaultdict, deque
-from dataclasses import dataclass
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 
 from colab_llm.errors import BusyError
 from colab_llm.memory import Memory
 from colab_llm.team.members import Member
 from colab_llm.team.metrics import Metrics
 from colab_llm.team.record import RequestRecord
+from colab_llm.team.store import Totals
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,9 @@ CHOICES_PER_KEY = 2048
 QUEUED = 512
 RESERVED = 128  # of those, for keys that have fewer than FEW
 FEW = 4
+# A budget is per key. All keys together have SHARES times that, which binds only those keys that
+# hold over 1/LIGHT of their own: so heavy users cannot shut the others out.
+SHARES, LIGHT = 4, 16
 _RATE_SECONDS = 2
 _RATE_STEP = 0.1
 
@@ -36,13 +41,15 @@ class Activity:
 
 @dataclass(frozen=True)
 class KeyUsage:
-    """Since the server started. A request counts once it has ended."""
+    """Since the key was made. A request counts once it has ended."""
 
     name: str
     requests: int
     prompt_tokens: int
     completion_tokens: int
     open_requests: int
+    last_seen: int | None = None  # this and the next are in seconds since the epoch
+    expires_at: float | None = None
 
 
 @dataclass
@@ -50,15 +57,19 @@ class _Account:
     open: int = 0
     queued: int = 0
     choices: int = 0
-    requests: int = 0
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    reserved: Counter[str] = field(default_factory=Counter)  # by budget
+    totals: Totals = field(default_factory=Totals)
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, earlier: Mapping[str, Totals] | None = None) -> None:
+        """`earlier` is the usage of earlier runs, by the key's id."""
         self.metrics = Metrics()
+        self.most_open = OPEN_PER_KEY  # lowered where the server can hold few connections
         self._accounts = defaultdict[str, _Account](_Account)  # by the key's id
+        self._accounts |= {key: _Account(totals=totals) for key, totals in (earlier or {}).items()}
+        self._unsaved: dict[str, Totals] = {}
+        self._reserved = Counter[str]()  # by budget, over all keys
         self._queue: dict[RequestRecord, str] = {}  # with the key's id, oldest first
         # When each recent step of time began, and the tokens in it.
         self._steps = deque([[0.0, 0.0]], round(_RATE_SECONDS / _RATE_STEP) + 1)
@@ -67,8 +78,21 @@ class Ledger:
         """Raises BusyError."""
         record.member, account = member, self._accounts[member.id]
         account.open += 1
-        if account.open > OPEN_PER_KEY:
-            raise _busy(f"This key has {OPEN_PER_KEY} requests open")
+        self._count(member.id, Totals(last_seen=int(time.time())))
+        if account.open > (most := min(OPEN_PER_KEY, self.most_open)):
+            raise _busy(f"This key has {most} requests open")
+
+    def reserve(self, record: RequestRecord, what: str, amount: int, budget: int) -> None:
+        """Count `amount` of the budget named `what` until the request ends. Raises BusyError."""
+        assert record.member
+        account = self._accounts[record.member.id]
+        wanted = account.reserved[what] + amount
+        if wanted > budget:
+            raise _busy(f"This key's open requests would hold over {budget:,} {what}")
+        if wanted > budget // LIGHT and self._reserved[what] + amount > SHARES * budget:
+            raise _busy(f"The server's open requests hold too many {what}")
+        for held in (record.reserved, account.reserved, self._reserved):
+            held[what] += amount
 
     def enqueue(self, record: RequestRecord, choices: int) -> None:
         """A batch calls this for each of its prompts, and takes one place. Raises BusyError."""
@@ -98,12 +122,14 @@ class Ledger:
             return
         account = self._accounts[record.member.id]
         account.open -= 1
+        account.reserved -= record.reserved
+        self._reserved -= record.reserved
         if self._queue.pop(record, None):
             account.queued -= 1
             account.choices -= record.choices
-            account.requests += record.ending != "refused"
-            account.prompt_tokens += record.prompt_tokens
-            account.completion_tokens += record.completion_tokens
+            requests = int(record.ending != "refused")
+            used = Totals(requests, record.prompt_tokens, record.completion_tokens)
+            self._count(record.member.id, used)
         if record.method not in ("GET", "HEAD") or record.status >= 400:  # pages and scrapers poll
             log.info("%s", record.log_line())
 
@@ -111,10 +137,22 @@ class Ledger:
         return any(record.generates for record in list(self._queue))
 
     def usage(self, member: Member) -> KeyUsage:
-        used = self._accounts.get(member.id) or _Account()
+        account = self._accounts.get(member.id) or _Account()
         return KeyUsage(
-            member.name, used.requests, used.prompt_tokens, used.completion_tokens, used.queued
+            member.name,
+            open_requests=account.queued,
+            expires_at=member.expires_at,
+            **asdict(account.totals),
         )
+
+    def take_unsaved(self) -> dict[str, Totals]:
+        """The usage since the last call, by the key's id."""
+        unsaved, self._unsaved = self._unsaved, {}
+        return unsaved
+
+    def _count(self, key: str, more: Totals) -> None:
+        self._accounts[key].totals += more
+        self._unsaved[key] = self._unsaved.get(key, Totals()) + more
 
     def queue_place(self, member: Member) -> int | None:
         """Keys take turns, so it is the key's place among those that wait. 1 is next."""

@@ -1,6 +1,6 @@
 """Names, and the keys that follow from them.
 
-A key is a function of the owner's key, a name and a number, so that it is the same on any machine.
+A key is a function of the owner's key, a name and a serial, which is a random value in the store.
 Changing that function would break every link that has been sent.
 """
 
@@ -22,13 +22,15 @@ class Invite:
     name: str
     key: str = field(repr=False)
     link: str = field(repr=False)
+    expires_at: float | None = None  # in seconds since the epoch
 
 
 @dataclass(frozen=True)
 class Member:
     name: str  # as it was typed
-    number: int  # of this name's keys, from 1
+    serial: str = field(repr=False)  # tells this name's keys apart
     key: str = field(repr=False)
+    expires_at: float | None = None
 
     @property
     def is_owner(self) -> bool:
@@ -36,10 +38,10 @@ class Member:
 
     @property
     def id(self) -> str:
-        return OWNER if self.is_owner else f"{self.name.casefold()}:{self.number}"
+        return OWNER if self.is_owner else f"{self.name.casefold()}:{self.serial[:12]}"
 
     def invite(self, url: str) -> Invite:
-        return Invite(self.name, self.key, link_to(url, self.key))
+        return Invite(self.name, self.key, link_to(url, self.key), self.expires_at)
 
 
 def link_to(url: str, key: str) -> str:
@@ -47,10 +49,14 @@ def link_to(url: str, key: str) -> str:
     return f"{url}/#key={key}"
 
 
-def parse_entry(entry: str) -> tuple[str, int | None]:
-    """`ana` or `ana:2`, as a name and a number."""
-    name, colon, number = unicodedata.normalize("NFKC", entry).partition(":")
-    name = " ".join(name.split())
+def parse_name(given: str) -> str:
+    name = " ".join(unicodedata.normalize("NFKC", given).split())
+    if re.search(r": ?\d+$", name):
+        raise RequestError(
+            "A name takes no number: write ana, not ana:2. For a new key, revoke the name and add "
+            "it again.",
+            "name",
+        )
     if not (
         name[:1].isalnum()
         and len(name) <= NAME_CHARACTERS
@@ -61,13 +67,11 @@ def parse_entry(entry: str) -> tuple[str, int | None]:
             "and starts with a letter or digit.",
             "name",
         )
-    if colon and not re.fullmatch(r"[1-9][0-9]{0,5}", number.strip()):
-        raise RequestError("After a name's colon comes a number from 1, as in ana:2.", "name")
     if name.casefold() == OWNER:
         raise RequestError(
             "The name owner is taken. That key changes with COLAB_LLM_API_KEY alone.", "name"
         )
-    return GUEST if name.casefold() == GUEST else name, int(number) if colon else None
+    return GUEST if name.casefold() == GUEST else name
 
 
 class KeyMaker:
@@ -75,12 +79,13 @@ class KeyMaker:
         # Slow on purpose: with a key of their own, a teammate can test guesses at the owner's.
         self._secret = hashlib.scrypt(owner_key.encode(), salt=b"colab_llm", n=2**14, r=8, p=1)
 
-    def member(self, name: str, number: int) -> Member:
-        digest = self._digest(f"key:{name.casefold()}:{number}")
-        return Member(name, number, "sk-" + base64.b32encode(digest[:20]).decode().lower())
+    def member(self, name: str, serial: str, expires_at: float | None) -> Member:
+        digest = self._digest(f"key:{name.casefold()}:{serial}")
+        key = "sk-" + base64.b32encode(digest[:20]).decode().lower()
+        return Member(name, serial, key, expires_at)
 
     def tag(self, name: str) -> str:
-        """Stands for this owner's teammate in the store, and gives away neither name nor key."""
+        """Stands for this owner's teammate in the names of the store's files."""
         return self._digest(f"tag:{name.casefold()}")[:16].hex()
 
     def _digest(self, text: str) -> bytes:

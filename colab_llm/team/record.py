@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +21,7 @@ class RequestRecord:
     choices: int = 0  # asked of the model; each embedding call is one
     unfinished: int = 0  # of those
     generates: bool = False
+    reserved: Counter[str] = field(default_factory=Counter)  # of the ledger's budgets
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0

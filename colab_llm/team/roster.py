@@ -1,112 +1,120 @@
-"""The keys that are valid in this run. Every call is safe from any thread."""
+"""Who has a key. The key store decides, and every call is safe from any thread."""
 
 import contextlib
 import hashlib
 import logging
+import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
 
 from colab_llm.errors import ColabLLMError, RequestError, SettingsError
-from colab_llm.team.members import GUEST, OWNER, Invite, KeyMaker, Member, parse_entry
-from colab_llm.team.store import Fact, KeyStore
+from colab_llm.team.members import GUEST, OWNER, Invite, KeyMaker, Member, parse_name
+from colab_llm.team.store import Grant, KeyId, KeyStore, Totals
 
 log = logging.getLogger(__name__)
 
 
 class UnknownTeammateError(RequestError):
-    """Nobody of that name has a key in this run."""
+    """Nobody of that name has a key."""
 
 
 class Team:
-    def __init__(self, owner_key: str, listed: Iterable[str], store: KeyStore) -> None:
-        """`listed` is --teammates. Raises SettingsError."""
-        self.owner = Member(OWNER, 1, owner_key)
-        self._maker, self._store = KeyMaker(owner_key), store
-        self._lock = threading.Lock()
+    def __init__(self, owner_key: str, listed: Iterable[str], state: Path) -> None:
+        """`listed` is --teammates, and `state` holds the store. Raises SettingsError."""
+        self.owner = Member(OWNER, "", owner_key)
+        self.notes: tuple[str, ...] = ()
+        self._maker = KeyMaker(owner_key)
+        self._store = KeyStore(state, self._maker.tag(OWNER))
+        self._listed = {name.casefold(): name for name in (GUEST, *_names(listed))}
+        self._changing = threading.Lock()  # held while the disk is used, which may be slow
+        self._lock = threading.Lock()  # never held for long: the server's loop takes it
         self._members = {OWNER: self.owner}  # by name, in lower case
-        self._by_digest = {_digest(owner_key.encode()): self.owner}
+        self._by_digest: dict[bytes, Member] = {}
         self._watchers: dict[Callable[[], object], Member] = {}
-        self._notes: dict[str, str] = {}  # by name too
+        self._save_error: OSError | None = None
         try:
-            store.load()
-        except OSError as error:  # to go on would let revoked keys in
+            self._store.load()
+            self.earlier_usage = self._store.usage()
+        except OSError as error:  # to go on would change every link
             raise SettingsError(
-                f"Cannot read the revoked keys in {store.folder}: {error.strerror}. "
-                "Repair that folder, or set XDG_STATE_HOME."
+                f"Cannot read the key store in {state}: {error.strerror}. "
+                "Repair that folder, or give another with --state."
             ) from None
-        for name, number in _entries(listed):
-            self._list(name, number)
+        self._grant_listed()
+        self._revoke_expired()
+        self._commit()
 
     @property
     def guest(self) -> Member:
-        with self._lock:
-            return self._members[GUEST]
+        return self._members[GUEST]
 
     @property
     def members(self) -> list[Member]:
         """The owner, the guest, then those with a name."""
-        with self._lock:
-            return list(self._members.values())
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        with self._lock:
-            return tuple(self._notes.values())
+        return list(self._members.values())
 
     def invites(self, url: str) -> tuple[Invite, ...]:
         return tuple(m.invite(url) for m in self.members if m.name not in (OWNER, GUEST))
 
     def identify(self, key: bytes) -> Member | None:
         # By digest, so that the time of the search says nothing about any key.
-        return self._by_digest.get(_digest(key))
+        member = self._by_digest.get(_digest(key))
+        return None if member is None or _has_passed(member.expires_at) else member
 
-    def add(self, entry: str) -> Member:
-        """The name's present key, or a new one if that was revoked or `entry` has a new number."""
-        name, number = parse_entry(entry)
-        self.refresh()
-        with self._lock:
-            unused = self._known(name, "revoked") + 1
-            if number and number < unused:
-                raise RequestError(
-                    f"{name}:{number} was revoked. Add {name} for a new key.", "name"
-                )
-            present = self._members.get(name.casefold())
-            if present and number in (None, present.number):
-                return present
-            return self._admit(name, number or max(unused, self._known(name, "issued")))
+    def add(self, given: str, expires: timedelta | None = None) -> Member:
+        """The name's live key, else a new one. `expires` counts from now, for either."""
+        name = parse_name(given)
+        with self._changing:
+            self._reload()
+            key = next(iter(self._live_keys(name)), None) or self._new_key(name)
+            grant = self._store.grants.get(key) or Grant(name=name, origin="added")
+            if name.casefold() not in self._listed:
+                grant = grant.model_copy(update={"origin": "added"})
+            if expires:
+                expires_at = time.time() + expires.total_seconds()
+                grant = grant.model_copy(update={"expires_at": expires_at})
+            if grant != self._store.grants.get(key):
+                self._store.grant(key, grant)
+            self._commit()
+            return self._members[name.casefold()]
 
-    def revoke(self, entry: str) -> None:
+    def revoke(self, given: str) -> None:
         """The guest gets a new key at once, so that there is always a link."""
-        name, _ = parse_entry(entry)
-        with self._lock:
-            if not (member := self._members.get(name.casefold())):
-                raise UnknownTeammateError("No teammate has that name in this run.", "name")
-            last = max(member.number, self._known(name, "issued"))  # and all keys before it
-            try:
-                self._store.record(self._maker.tag(name), "revoked", last)
-            except OSError as error:
+        name = parse_name(given)
+        with self._changing:
+            self._reload()
+            if not (keys := self._live_keys(name)):
+                raise UnknownTeammateError("No teammate has that name.", "name")
+            for key in keys:
+                self._store.revoke(key)
+            self._commit()
+            if self._save_error and self._store.has_unsaved_revocations:
                 raise ColabLLMError(
-                    f"The key is revoked, but only until a restart: {error.strerror} in the state "
-                    f"folder. From now on list {name}:{last + 1}, or leave the name out."
-                ) from None
-            finally:
-                self._expel(member)
+                    f"The key is revoked, but perhaps only until a restart: "
+                    f"{self._save_error.strerror} in the key store. The server keeps trying to "
+                    "record it. If it stops first, change COLAB_LLM_API_KEY."
+                )
 
     def refresh(self) -> None:
-        """Follow the revocations of other servers on this machine."""
-        with contextlib.suppress(OSError):  # what was known still holds
-            self._store.load()
-        with self._lock:
-            for member in list(self._members.values()):
-                if member.number <= self._known(member.name, "revoked"):
-                    self._expel(member)
+        """Follow other servers that share the store, and end the keys that have expired."""
+        with self._changing:
+            self._reload()
+            self._commit()
+
+    def save_usage(self, more: Mapping[str, Totals]) -> None:
+        """Usage that cannot be written is lost to later runs."""
+        with self._changing, contextlib.suppress(OSError):
+            self._store.add_usage(more)
 
     @contextlib.contextmanager
     def watching(self, member: Member, on_revoked: Callable[[], object]) -> Iterator[None]:
         """`on_revoked` is called on the revoker's thread, and must not wait."""
         with self._lock:
             self._watchers[on_revoked] = member
-            if self._members.get(member.name.casefold()) != member:
+            if _digest(member.key.encode()) not in self._by_digest:
                 on_revoked()
         try:
             yield
@@ -114,63 +122,102 @@ class Team:
             with self._lock:
                 del self._watchers[on_revoked]
 
-    def _known(self, name: str, fact: Fact) -> int:
-        return self._store.highest(self._maker.tag(name), fact)
+    def _grant_listed(self) -> None:
+        """A listed name gets a key, unless it has one or its last was revoked."""
+        store = self._store
+        migrates = store.has_v1 and not (store.grants or store.revoked)
+        for name in self._listed.values():
+            if self._live_keys(name):
+                continue
+            tag = self._maker.tag(name)
+            number = store.v1_highest(tag, "issued") or 1
+            if migrates and number > store.v1_highest(tag, "revoked"):
+                store.grant(KeyId(tag, str(number)), Grant(name=name, origin="listed"))
+            elif not self._was_revoked(name):
+                store.grant(self._new_key(name), Grant(name=name, origin="listed"))
 
-    def _list(self, name: str, listed: int | None) -> None:
-        number, revoked = listed or self._known(name, "issued") or 1, self._known(name, "revoked")
-        if number > revoked or name == GUEST:
-            self._admit(name, max(number, revoked + 1))
-            if listed and listed > revoked:
-                self._notes.pop(name.casefold(), None)
-        else:
-            self._notes[name.casefold()] = (
-                f"{name} was revoked on this machine and has no key. "
-                f"For a new one, list {name}:{revoked + 1}."
+    def _was_revoked(self, name: str) -> bool:
+        store, tag = self._store, self._maker.tag(name)
+        in_v1 = store.v1_highest(tag, "revoked") >= (store.v1_highest(tag, "issued") or 1)
+        return in_v1 or any(key.tag == tag for key in store.revoked)
+
+    def _new_key(self, name: str) -> KeyId:
+        return KeyId(self._maker.tag(name), secrets.token_hex(16))
+
+    def _live_keys(self, name: str) -> list[KeyId]:
+        """The one in use first. There are two only if two servers added the name at once."""
+        tag, present = self._maker.tag(name), self._members.get(name.casefold())
+        keys = [key for key in self._store.grants if key.tag == tag]
+        return sorted(keys, key=lambda key: not (present and key.serial == present.serial))
+
+    def _reload(self) -> None:
+        with contextlib.suppress(OSError):  # what was known still holds
+            self._store.load()
+        self._revoke_expired()
+
+    def _revoke_expired(self) -> None:
+        for key, grant in list(self._store.grants.items()):
+            if _has_passed(grant.expires_at):  # revoked, so that no clock can bring it back
+                self._store.revoke(key)
+
+    def _commit(self) -> None:
+        """Put the store's state into effect, and only then write it."""
+        if not self._live_keys(GUEST):
+            self._store.grant(self._new_key(GUEST), Grant(name=GUEST, origin="listed"))
+        self._publish(self._valid_members())
+        try:
+            self._store.save()
+            self._save_error = None
+        except OSError as error:
+            self._save_error = error
+        self.notes = tuple(self._notes())
+
+    def _valid_members(self) -> dict[str, Member]:
+        added = [grant.name for grant in self._store.grants.values() if grant.origin == "added"]
+        members = {OWNER: self.owner}
+        for name in (*self._listed.values(), *sorted(added, key=str.casefold)):
+            for key in self._live_keys(name)[:1]:
+                expires_at = self._store.grants[key].expires_at
+                members.setdefault(
+                    name.casefold(), self._maker.member(name, key.serial, expires_at)
+                )
+        return members
+
+    def _publish(self, members: dict[str, Member]) -> None:
+        valid = {member.id for member in members.values()}
+        with self._lock:
+            ended = {member.id: member.name for member in self.members if member.id not in valid}
+            self._members = members
+            self._by_digest = {_digest(member.key.encode()): member for member in members.values()}
+            for on_revoked, member in self._watchers.items():
+                if member.id in ended:
+                    on_revoked()
+        for name in ended.values():
+            log.info("The key of %s was revoked, or has expired.", name)
+
+    def _notes(self) -> Iterator[str]:
+        for name in self._listed.values():
+            if name.casefold() not in self._members:
+                yield (
+                    f"The key of {name} was revoked or has expired. For a new one, add {name} in "
+                    "the panel or with POST /admin/keys."
+                )
+        if self._save_error:
+            yield (
+                f"The key store cannot be written ({self._save_error.strerror}), so changes to "
+                "keys last only for this run. Repair it, or give another folder with --state."
             )
 
-    def _admit(self, name: str, number: int) -> Member:
-        member = self._maker.member(name, number)
-        if replaced := self._members.get(name.casefold()):
-            self._shut_out(replaced)
-        self._members[name.casefold()] = self._by_digest[_digest(member.key.encode())] = member
-        self._notes.pop(name.casefold(), None)
-        if number > 1:
-            self._notes[name.casefold()] = (
-                f"{name} has a new key. On another machine with this owner's key, "
-                f"list {name}:{number} in --teammates, or the old key works there."
-            )
-            # Without this record no revoked key comes back: the next start asks for the number.
-            with contextlib.suppress(OSError):
-                self._store.record(self._maker.tag(name), "issued", number)
-        return member
 
-    def _expel(self, member: Member) -> None:
-        log.info("The key of %s was revoked.", member.name)
-        if member.name == GUEST:
-            self._admit(GUEST, self._known(GUEST, "revoked") + 1)
-        else:
-            self._shut_out(member)
-            del self._members[member.name.casefold()]
-            self._notes.pop(member.name.casefold(), None)
-
-    def _shut_out(self, member: Member) -> None:
-        del self._by_digest[_digest(member.key.encode())]
-        for on_revoked, watched in self._watchers.items():
-            if watched == member:
-                on_revoked()
-
-
-def _entries(listed: Iterable[str]) -> list[tuple[str, int | None]]:
-    """The guest first, whether listed or not."""
-    found: dict[str, tuple[str, int | None]] = {}
+def _names(listed: Iterable[str]) -> list[str]:
     try:
-        for name, number in map(parse_entry, listed):
-            if found.setdefault(name.casefold(), (name, number))[1] != number:
-                raise RequestError(f"{name} is there twice, with different numbers. Keep one.")
+        return [parse_name(each) for each in listed]
     except RequestError as error:
         raise SettingsError(f"Bad value for --teammates. {error}") from None
-    return [found.pop(GUEST, (GUEST, None)), *found.values()]
+
+
+def _has_passed(moment: float | None) -> bool:
+    return moment is not None and time.time() >= moment
 
 
 def _digest(key: bytes) -> bytes:

@@ -15,9 +15,9 @@ from pyngrok.log import NgrokLog
 
 from colab_llm.errors import TunnelError
 from colab_llm.processes.child import redact
-from colab_llm.tunnels.child import Child, running
+from colab_llm.tunnels.agent import Agent, running
 from colab_llm.tunnels.programs import find_ngrok
-from colab_llm.tunnels.provider import CONNECT_SECONDS, WATCH_SECONDS, FinalTunnelError, Link
+from colab_llm.tunnels.provider import CONNECT_SECONDS, WATCH_SECONDS, Connection, FinalTunnelError
 
 _SET_TOKEN = (
     "Set NGROK_AUTHTOKEN, in the environment or the notebook's secrets, to the token at "
@@ -45,11 +45,11 @@ class Ngrok:
     token: str | None = field(repr=False)
     name = "ngrok"
 
-    async def serve(self, local_url: str, report: Callable[[Link], None]) -> NoReturn:
+    async def serve(self, local_url: str, report: Callable[[Connection], None]) -> NoReturn:
         if not self.token:
             raise FinalTunnelError(f"ngrok needs a token. {_SET_TOKEN}")
         program = await find_ngrok()
-        output = _Output()
+        output = _AgentLog()
         # The inspector is off because it would keep each request, with its key and its prompt.
         config = (
             f'version: "3"\nagent:\n  authtoken: {json.dumps(self.token)}\n  inspect_db_size: -1\n'
@@ -59,25 +59,25 @@ class Ngrok:
             config=config,
             hear=output.hear,
             token=self.token,
-        ) as child:
-            url = await self._open(child, output, local_url)
+        ) as agent:
+            url = await self._open(agent, output, local_url)
             # The agent mends a lost connection by itself and keeps the URL.
-            while url and child.exit_code is None:
+            while url and agent.exit_code is None:
                 trouble = (str(output.known_error),) if output.known_error else ()
-                report(Link(url, program.notes + trouble))
-                await child.outlives(WATCH_SECONDS)
-            raise output.explain(child.fate)
+                report(Connection(url, program.notes + trouble))
+                await agent.outlives(WATCH_SECONDS)
+            raise output.explain(agent.fate)
 
-    async def _open(self, child: Child, output: "_Output", local_url: str) -> str | None:
+    async def _open(self, agent: Agent, output: "_AgentLog", local_url: str) -> str | None:
         async def settled() -> bool:
             if output.known_error:
                 return True
-            return bool(output.api and output.started and (await child.ask(output.api)).is_success)
+            return bool(output.api and output.started and (await agent.ask(output.api)).is_success)
 
-        if not await child.until(settled, CONNECT_SECONDS) or output.known_error or not output.api:
+        if not await agent.until(settled, CONNECT_SECONDS) or output.known_error or not output.api:
             return None
         endpoint = {"name": "colab_llm", "upstream": {"url": local_url}}
-        answer = await child.ask(output.api, endpoint, CONNECT_SECONDS)
+        answer = await agent.ask(output.api, endpoint, CONNECT_SECONDS)
         try:
             return _Endpoint.model_validate_json(answer.content).url
         except ValidationError:
@@ -85,7 +85,7 @@ class Ngrok:
             raise output.explain("opened no endpoint") from None
 
 
-class _Output:
+class _AgentLog:
     """What the agent has told so far."""
 
     def __init__(self) -> None:

@@ -14,8 +14,12 @@ class FinalTunnelError(TunnelError):
     """Trying again cannot help: the owner must change something first."""
 
 
+class RateLimitError(TunnelError):
+    """Trying again soon would only prolong it."""
+
+
 @dataclass(frozen=True)
-class Link:
+class Connection:
     """A connected tunnel. Without a `url`, the notes say where the owner finds or sets it."""
 
     url: str | None
@@ -25,5 +29,5 @@ class Link:
 class Provider(Protocol):
     name: str
 
-    async def serve(self, local_url: str, report: Callable[[Link], None]) -> NoReturn:
+    async def serve(self, local_url: str, report: Callable[[Connection], None]) -> NoReturn:
         """Open one tunnel and keep reporting it. Raises TunnelError when it fails or dies."""

@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from colab_llm.errors import ProgramError, TunnelError
-from colab_llm.hosting import hosted_notebook, read_secret
-from colab_llm.settings import Settings
+from colab_llm.hosting import Secrets, hosted_notebook
+from colab_llm.processes.supervision import Backoff
+from colab_llm.settings import ServerSettings
 from colab_llm.tunnels.cloudflare import Cloudflare
 from colab_llm.tunnels.ngrok import Ngrok
-from colab_llm.tunnels.provider import FinalTunnelError, Link, Provider
+from colab_llm.tunnels.provider import Connection, FinalTunnelError, Provider, RateLimitError
 
 log = logging.getLogger(__name__)
 
 OPENING_SECONDS = 60.0  # the longest that the stage stays `opening`
 FIRST_PAUSE_SECONDS = 1.0
 LONGEST_PAUSE_SECONDS = 300.0
+RATE_LIMIT_SECONDS = 60.0  # a provider that says 429 is left alone for this long
 STEADY_SECONDS = 60.0  # a tunnel that lasted this long starts the backoff afresh
 
 
@@ -36,6 +38,7 @@ class Supervisor:
         self._providers = list(providers)
         self._preferred = providers[0].name
         self._failures: dict[str, str] = {}  # by provider: why it last failed to open
+        self._resting: dict[str, float] = {}  # by provider: until when it is not asked
         self._status = TunnelStatus("opening", self._preferred)
         self._overdue: asyncio.TimerHandle | None = None
 
@@ -45,17 +48,14 @@ class Supervisor:
 
     async def run(self, local_url: str) -> None:
         """Keep a tunnel to `local_url` until cancelled, or until no retry can help."""
-        pause = FIRST_PAUSE_SECONDS
+        backoff = Backoff(FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS, STEADY_SECONDS)
         self._publish(self._status)
         try:
             while True:
                 lasted = await self._try_each(local_url)
                 if not self._providers:
                     return
-                if lasted >= STEADY_SECONDS:
-                    pause = FIRST_PAUSE_SECONDS
-                await asyncio.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(backoff.pause_after(lasted))
         except asyncio.CancelledError:
             self._publish(TunnelStatus("failed", self._status.provider, notes=("It was stopped.",)))
             raise
@@ -63,6 +63,8 @@ class Supervisor:
     async def _try_each(self, local_url: str) -> float:
         """Serve from the first provider that opens. Returns the seconds that it stayed open."""
         for provider in list(self._providers):
+            if time.monotonic() < self._resting.get(provider.name, 0):
+                continue
             if self._status.stage == "opening" and self._status.provider != provider.name:
                 self._publish(TunnelStatus("opening", provider.name, notes=self._reasons()))
             if (lasted := await self._try(provider, local_url)) is not None:
@@ -75,7 +77,7 @@ class Supervisor:
         """Returns the seconds that the tunnel stayed open, or None if it never opened."""
         opened_at: float | None = None
 
-        def report(link: Link) -> None:
+        def report(link: Connection) -> None:
             nonlocal opened_at
             opened_at = opened_at or time.monotonic()
             self._failures.pop(provider.name, None)
@@ -100,6 +102,8 @@ class Supervisor:
             self._publish(TunnelStatus("opening", provider.name, notes=(note,)))
             return time.monotonic() - opened_at
         self._failures[provider.name] = str(failure)
+        if isinstance(failure, RateLimitError):
+            self._resting[provider.name] = time.monotonic() + RATE_LIMIT_SECONDS
         if isinstance(failure, FinalTunnelError):
             self._providers.remove(provider)
         return None
@@ -124,16 +128,17 @@ class Supervisor:
         self._publish(replace(self._status, stage="failed", notes=(*self._status.notes, note)))
 
 
-def plan_tunnel(settings: Settings) -> Supervisor | None:
+def plan_tunnel(settings: ServerSettings, secrets: Secrets | None = None) -> Supervisor | None:
     """The supervisor for these settings, if they want a tunnel.
 
     It reads notebook secrets, so call it on the thread that runs the cell.
     """
+    secrets = secrets or Secrets()
     if settings.tunnel == "none" or (settings.tunnel == "auto" and not hosted_notebook()):
         return None
     if settings.tunnel == "ngrok":
-        return Supervisor([Ngrok(read_secret("NGROK_AUTHTOKEN"))])
-    providers: list[Provider] = [Cloudflare(settings.cloudflared, read_secret("TUNNEL_TOKEN"))]
-    if settings.tunnel == "auto" and (token := read_secret("NGROK_AUTHTOKEN")):
+        return Supervisor([Ngrok(secrets.get("NGROK_AUTHTOKEN"))])
+    providers: list[Provider] = [Cloudflare(settings.cloudflared, secrets.get("TUNNEL_TOKEN"))]
+    if settings.tunnel == "auto" and (token := secrets.get("NGROK_AUTHTOKEN")):
         providers.append(Ngrok(token))
     return Supervisor(providers)

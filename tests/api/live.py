@@ -15,10 +15,9 @@ from websockets.sync.client import connect
 from colab_llm.api.app import create_http_server
 from colab_llm.api.service import Service
 from colab_llm.backends import manager
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 from colab_llm.team.ledger import Ledger
 from colab_llm.team.roster import Team
-from colab_llm.team.store import KeyStore
 
 KEY = "sk-right:key-of-the-owner"
 BEARER = {"Authorization": f"Bearer {KEY}"}
@@ -41,9 +40,9 @@ class LiveServer:
         self.address = listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"
         self._state = tempfile.TemporaryDirectory()
-        self.team, self.ledger = Team(KEY, (), KeyStore(Path(self._state.name))), Ledger()
+        self.team, self.ledger = Team(KEY, (), Path(self._state.name)), Ledger()
         with mock.patch.object(manager, "open_backend", return_value=backend):
-            served = manager.ModelManager(Settings(), None, self.ledger.is_generating)
+            served = manager.ModelManager(ModelSettings(), None, self.ledger.is_generating)
         service = Service(served, embedder, self.team, self.ledger, lambda: self.url)
         self.uvicorn = create_http_server(service)
         serving = self.uvicorn.serve([listener])

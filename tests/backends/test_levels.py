@@ -109,7 +109,7 @@ def test_a_level_that_the_device_lacks_is_refused(tiny):
         serve(tiny, port=0, device="cpu", kernels="graphs", quiet=True)
 
 
-def test_a_killed_engine_fails_its_requests_comes_back_and_gives_up_the_second_time(smol_gptq):
+def test_a_killed_engine_fails_its_requests_and_comes_back_each_time(smol_gptq):
     with serve(smol_gptq, port=0, device="cpu", quiet=True) as server:
         http = httpx.Client(base_url=server.url, headers={"x-api-key": server.api_key}, timeout=60)
         ask = {"prompt": "1, 2, 3,", "max_tokens": 4000, "temperature": 0, "stream": True}
@@ -126,5 +126,5 @@ def test_a_killed_engine_fails_its_requests_comes_back_and_gives_up_the_second_t
             in http.post("/v1/completions", json={**ask, "max_tokens": 2, "stream": False}).text
         )
         engine_process().kill()
-        with pytest.raises(EngineError, match="twice in ten minutes"):
-            server.wait()
+        reason = wait_for(lambda: http.get("/health").json().get("reason"))
+        assert "want of RAM" in reason and "after 2 s" in reason

@@ -1,5 +1,6 @@
 """The main job from the command line."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -140,6 +141,14 @@ def test_the_help_has_every_option_once_in_100_columns():
     names = {*Settings.model_fields, *BenchOptions.model_fields} - set(SECRETS)
     assert sorted(listed) == sorted(map(flag, names))
     assert max(map(len, lines)) <= 100
+
+
+def test_help_into_a_closed_pipe_prints_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([*MODULE, "--help"], stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert done.stderr == b""
 
 
 def test_a_taken_port_is_named():

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from colab_llm.cli.plan import preview
+from colab_llm.cli.plan import describe_plan
 from colab_llm.errors import ModelError
 from colab_llm.hub.gpus import GPUS, gpu_named
 from colab_llm.hub.plan import plan_model
@@ -41,7 +41,7 @@ def plan(gpu="T4", **options):
 
 
 def printed(gpu="T4", **options):
-    return preview(Settings.parse(repo_id="team/model", **options), gpu)
+    return describe_plan(Settings.parse(repo_id="team/model", **options), gpu)
 
 
 @pytest.mark.parametrize(

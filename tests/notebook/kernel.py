@@ -102,7 +102,11 @@ class Kernel:
         return self.follow(run)
 
     def follow(self, run, until=lambda run: False):
-        while not (run.done or until(run)):
+        return self.watch(run, lambda run: run.done or until(run))
+
+    def watch(self, run, until):
+        """Also after the cell has ended."""
+        while not until(run):
             message = self._client.get_iopub_msg(timeout=240)
             content, own = message["content"], message["parent_header"].get("msg_id") == run.id
             match message["msg_type"]:

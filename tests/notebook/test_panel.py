@@ -91,16 +91,20 @@ def test_the_chat_box_keeps_a_conversation_as_text_and_forgets_it_at_the_end(pan
 
 @pytest.mark.parametrize(
     ("key_is_new", "label", "key"),
-    [(True, "Show owner's key", SERVING.api_key), (False, "Show keys", SERVING.guest_key)],
+    [
+        (True, "Show owner's key", SERVING.api_key),
+        (True, "Show keys", SERVING.guest_key),
+        (False, "Show keys", SERVING.guest_key),
+    ],
 )
-def test_the_owners_key_and_lasting_ones_show_when_asked_for_and_hide_by_themselves(
+def test_keys_are_in_a_widget_only_after_a_click_and_hide_by_themselves(
     panel, monkeypatch, key_is_new, label, key
 ):
     monkeypatch.setattr(view, "time", clock := SimpleNamespace(monotonic=lambda: 1000))
     panel.view(replace(SERVING, key_is_new=key_is_new))
-    assert key not in panel.text
+    assert SERVING.api_key not in panel.text and SERVING.guest_key not in panel.text
     panel.press(label)
-    assert key in panel.text
+    assert key in panel.text and (SERVING.api_key in panel.text) == (key == SERVING.api_key)
     clock.monotonic = lambda: 1120
     wait_for(lambda: key not in panel.text)
 

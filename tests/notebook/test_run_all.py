@@ -23,6 +23,12 @@ def is_waiting(run):
     return "Stop this cell" in run.text
 
 
+def shown_keys(kernel, run):
+    assert "sk-" not in run.everything
+    kernel.click(run, "Show keys")
+    return kernel.watch(run, until=lambda run: run.keys).keys
+
+
 def status_of_models(url, key):
     headers = {"Authorization": f"Bearer {key}"}
     return httpx.get(f"{url}/v1/models", headers=headers, trust_env=False, timeout=120).status_code
@@ -41,7 +47,7 @@ def test_the_checkouts_notebook_serves_a_team_then_is_run_again_and_interrupted(
     )
 
     first = kernel.run_all(code_cells())
-    [tunnel], [key] = runs(cloudflared), first.keys
+    [tunnel], [key] = runs(cloudflared), shown_keys(kernel, first)
     assert first.done and first.error is None
     assert first.printed("Base URL") == [f"{tunnel.public_url}/v1"]
     assert is_starting(first)
@@ -53,7 +59,7 @@ def test_the_checkouts_notebook_serves_a_team_then_is_run_again_and_interrupted(
     # The form outweighs the variables.
     children = kernel.children
     second = kernel.run_all(code_cells(model=tiny, tunnel="none"))
-    [url], [key] = second.printed("Base URL"), second.keys
+    [url], [key] = second.printed("Base URL"), shown_keys(kernel, second)
     assert tiny.name in second.panel
     assert status_of_models(url.removesuffix("/v1"), key) == 200
     assert children and not any(child.is_running() for child in children)
@@ -85,7 +91,7 @@ def test_a_bundle_on_colab_serves_a_team_until_interrupted_and_runs_again(
     assert "ModuleNotFoundError" in kernel.run("import colab_llm").error
 
     first = kernel.run_all(code_cells(bundle, model=smol_gptq), until=is_waiting)
-    [tunnel], [key] = runs(cloudflared), first.keys
+    [tunnel], [key] = runs(cloudflared), shown_keys(kernel, first)
     assert_answers_eight_streams(tunnel.address, key)
 
     os.kill(tunnel.pid, signal.SIGKILL)

@@ -29,9 +29,9 @@ READY = State(
 LOADING = replace(READY, status=Status("loading"), model=None)
 
 
-def shown(*states, terminal, width=60):
+def shown(*states, terminal, width=60, **options):
     screen = io.StringIO()
-    view = TerminalView(Console(file=screen, force_terminal=terminal, width=width))
+    view = TerminalView(Console(file=screen, force_terminal=terminal, width=width), **options)
     for state in states:
         view(state)
     return (
@@ -46,6 +46,12 @@ def test_a_pipe_gets_each_fact_once_on_a_whole_plain_line():
     assert (facts["Link"], facts["API key"], facts["Owner key"]) == (LINK, GUEST, READY.api_key)
     assert facts["Teammate"] == f"ana  {URL}/#key=sk-ana"
     assert facts["Expires"].startswith("2027-01-15") and facts["Note"] == "[red]Odd [2J name"
+
+
+def test_output_that_may_be_saved_with_a_notebook_has_no_key():
+    for terminal in (False, True):
+        output = shown(LOADING, READY, terminal=terminal, shows_keys=False)
+        assert "sk-" not in output and URL in output and "server.link" in output
 
 
 def test_a_terminal_gets_the_same_facts_and_a_qr_code_of_the_guests_link():

@@ -1,30 +1,50 @@
-"""One server under mixed load: a short soak, then each fault, then a crash loop."""
+"""Faults, each injected into one shared server while clients keep it busy."""
 
+import httpx
 import pytest
 
-from colab_llm.errors import EngineError
 from tests.clients import wait_for
 from tests.faults import SOUND, TOLD, engine_process, target
 
-pytestmark = pytest.mark.once
+pytestmark = [pytest.mark.once, pytest.mark.xdist_group("under_load")]
 
 
-def test_a_soak_and_each_fault_leave_no_wrong_answer_and_a_crash_loop_stops(tmp_path):
-    with target(tmp_path, kinds=24) as faults:
-        server = faults.server
-        faults.traffic.run(clients=32, requests=160)
-        assert faults.traffic.outcomes.keys() == SOUND
-        wait_for(lambda: (now := server.activity().memory).preemptions and not now.held_pages)
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    with target(tmp_path_factory.mktemp("faults"), kinds=24) as faults:
+        yield faults
 
-        for fault in (faults.tunnel_dies, faults.client_stops_reading, faults.hub_refuses):
-            assert faults.under_load(fault, clients=4, answers=5).keys() <= SOUND
-        for fault in (faults.disk_is_too_small, faults.download_is_cut):
-            assert faults.under_load(fault, clients=4, answers=5).keys() <= SOUND | {503}
-        for fault in (faults.engine_runs_out_of_memory, faults.engine_hangs):
-            seen = faults.under_load(fault, clients=8, answers=10)
-            assert seen.keys() <= SOUND | TOLD and seen["error event"] + seen[500]
-        assert "out of memory" in (tmp_path / "log").read_text()
 
-        engine_process().kill()
-        with pytest.raises(EngineError, match=r"twice in ten minutes.*want of RAM"):
-            server.wait()
+def test_a_soak_preempts_gives_no_wrong_answer_and_frees_every_block(faults):
+    faults.traffic.outcomes.clear()
+    faults.traffic.run(clients=32, requests=160)
+    assert faults.traffic.outcomes.keys() == SOUND
+    wait_for(lambda: (now := faults.server.activity().memory).preemptions and not now.held_pages)
+
+
+@pytest.mark.parametrize("fault", ["tunnel_dies", "client_stops_reading", "hub_refuses"])
+def test_other_clients_do_not_notice_when(faults, fault):
+    assert faults.under_load(getattr(faults, fault), clients=4, answers=5).keys() <= SOUND
+
+
+@pytest.mark.parametrize("fault", ["disk_is_too_small", "download_is_cut"])
+def test_a_switch_costs_only_503s_when_its(faults, fault):
+    assert faults.under_load(getattr(faults, fault), clients=4, answers=5).keys() <= SOUND | {503}
+
+
+def test_open_requests_are_told_when_the_engine_runs_out_of_memory(faults):
+    seen = faults.under_load(faults.engine_runs_out_of_memory, clients=8, answers=10)
+    assert seen.keys() <= SOUND | TOLD and seen["error event"] + seen[500]
+    assert "out of memory" in faults.server.settings.log_file.read_text()
+
+
+def test_open_requests_are_told_when_the_engine_hangs(faults):
+    seen = faults.under_load(faults.engine_hangs, clients=8, answers=10)
+    assert seen.keys() <= SOUND | TOLD and seen["error event"] + seen[500]
+
+
+def test_yet_another_crash_keeps_the_url_and_health_says_why(faults):
+    url = faults.server.url
+    engine_process().kill()
+    reason = wait_for(lambda: httpx.get(f"{faults.server.local_url}/health").json().get("reason"))
+    assert "want of RAM" in reason and faults.server.url == url

@@ -2,7 +2,9 @@
 
 import re
 import socket
+import time
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from colab_llm.backends.base import Status
@@ -26,12 +28,28 @@ def test_the_owner_adds_lists_and_revokes(server, owner):
         listed = owner.get("/admin/keys").json()
         assert [row["name"] for row in listed] == ["owner", "guest", "Ana B"]
         used = {"requests": 2, "prompt_tokens": 2 * 7 + 5, "completion_tokens": 6 * 4}
-        assert listed[2] == {"name": "Ana B", "open_requests": 0, **used}
+        assert listed[2].pop("last_seen") == pytest.approx(time.time(), abs=300)
+        assert listed[2] == {"name": "Ana B", "open_requests": 0, "expires_at": None, **used}
         assert owner.delete("/admin/keys/ana b").status_code == 200
         assert client.get("/me").status_code == 401
     assert [owner.delete(f"/admin/keys/{n}").status_code for n in ("ana b", "owner")] == [404, 400]
     assert owner.post("/admin/keys", json={"name": "a/b"}).json()["error"]["param"] == "name"
     assert owner.post("/admin/keys", json={"name": "Ana B"}).json()["key"] != key
+
+
+def test_a_key_gets_the_expiry_that_was_asked_for(owner):
+    added = owner.post("/admin/keys", json={"name": "cy", "expires": "1h"}).json()
+    assert added["expires_at"] == pytest.approx(time.time() + 3600, abs=300)
+    assert owner.get("/admin/keys").json()[2]["expires_at"] == added["expires_at"]
+
+
+@pytest.mark.parametrize(
+    ("query", "more"),
+    [("", {"expires": "soon"}), ("", {"expires": 60}), ("", {"ttl": "1h"}), ("?expires=1h", {})],
+)
+def test_an_expiry_that_is_not_understood_makes_no_key(owner, query, more):
+    assert owner.post(f"/admin/keys{query}", json={"name": "cy", **more}).status_code == 400
+    assert len(owner.get("/admin/keys").json()) == 2
 
 
 def test_me_tells_a_key_of_itself_even_while_the_model_loads(server, backend, owner, ana):

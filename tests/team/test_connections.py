@@ -2,9 +2,13 @@
 
 import itertools
 import socket
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import h11
+import httpx
+import pytest
 
 from colab_llm.api.http import connections
 from colab_llm.generation import Text
@@ -94,3 +98,35 @@ def test_websockets_without_a_key_share_one_budget_of_bytes(server, monkeypatch)
     assert server.converse(WEBSOCKETS[0], long, headers={}) == ([], None)
     assert server.converse(WEBSOCKETS[0], long)[1].code == 1000
     assert server.converse(WEBSOCKETS[0], long | {"text": "Hi"}, headers={})[1].code == 1000
+
+
+_WITH_FEW_FILES = """
+import resource, sys
+from tests.api.live import LiveServer
+from tests.api.scripted import Pause, ScriptedBackend
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+backend = ScriptedBackend()
+backend.script = [Pause()]
+with LiveServer(backend) as server:
+    print(server.address[1], server.team.guest.key, flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("has_key", [False, True])
+def test_300_connections_under_a_limit_of_256_files_leave_room_and_no_traceback(
+    pytestconfig, has_key
+):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", _WITH_FEW_FILES]
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, text=True, **pipes) as process:
+        port, guest = process.stdout.readline().split()
+        head = f"POST /completion HTTP/1.1\r\nHost: x\r\nx-api-key: {guest}\r\nContent-Length: 13"
+        with ExitStack() as held:
+            for _ in range(300):
+                client = held.enter_context(socket.create_connection(("127.0.0.1", int(port))))
+                client.sendall(f'{head}\r\n\r\n{{"text":"Hi"}}'.encode() if has_key else b"")
+            reply = httpx.get(f"http://127.0.0.1:{port}/me", auth=("", KEY), timeout=60)
+        assert reply.status_code == 200
+        assert process.communicate()[1] == ""

@@ -2,20 +2,30 @@
 
 import asyncio
 import re
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from colab_llm import serve
-from colab_llm.backends import manager as switch
+from colab_llm.backends import manager
 from colab_llm.backends.base import Status
-from colab_llm.errors import BusyError, ModelError, NotReadyError, SettingsError
+from colab_llm.errors import (
+    BusyError,
+    CrashError,
+    EngineError,
+    ModelError,
+    NotReadyError,
+    SettingsError,
+)
 from colab_llm.generation import Text
 from colab_llm.hub import listing
+from colab_llm.processes import supervision
 from colab_llm.server import Server
 from colab_llm.settings import Settings
 from colab_llm.tunnels import expiry
@@ -34,6 +44,7 @@ class Model(ScriptedBackend):
         self.settings, self._loaded, self.status = settings, loaded, Status()
         self.may_end = threading.Event()
         self.may_end.set()
+        self.crashes = False
 
     @property
     def model(self):
@@ -41,7 +52,10 @@ class Model(ScriptedBackend):
 
     async def _play(self, request):
         yield Text(0, "From ")
-        await asyncio.to_thread(self.may_end.wait)
+        while not self.may_end.is_set():
+            await asyncio.sleep(0.01)
+            if self.status.stage != "ready":
+                raise EngineError("The engine stopped.")
         assert self.status.stage == "ready"
         yield Text(0, self.settings.repo_id)
         yield finish()
@@ -49,28 +63,39 @@ class Model(ScriptedBackend):
     async def run(self):
         self.others_in_memory = [m for m in self._loaded if m.status.stage == "ready"]
         self._loaded.append(self)
+        if self.crashes:
+            self.status = Status("failed")
+            raise ModelError("/home/owner/model is gone.")
         if self.settings.repo_id == "team/broken":
             self.status = Status("failed")
             raise ModelError("It does not fit.")
         self.status = Status("loading" if self.settings.repo_id == "team/endless" else "ready")
         try:
-            await asyncio.Future()
+            while not self.crashes:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            raise CrashError("The engine failed (it hung).")
         finally:
             await asyncio.sleep(0.02)  # as an engine takes time to free its memory
             self.status = Status("stopped")
 
 
 @pytest.fixture(autouse=True)
-def loaded(monkeypatch, tmp_path):
+def loaded(monkeypatch, tmp_path, tiny):
     """Every model that was run, in order."""
 
     def locate(repo_id, *_):
         if repo_id == "team/absent":
             raise ModelError("team/absent was not found on the Hub.")
+        if Path(repo_id).is_dir():
+            return on_disk(repo_id, None)
+        source = on_disk(str(tiny), None)
+        return replace(source, name=repo_id, sizes={**source.sizes, "m.Q2_K.gguf": 9})
+
+    on_disk = listing.locate
 
     loaded = []
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr(switch, "open_backend", lambda settings, _: Model(settings, loaded))
+    monkeypatch.setattr(manager, "open_backend", lambda settings, *_: Model(settings, loaded))
     monkeypatch.setattr(listing, "locate", locate)
     return loaded
 
@@ -103,7 +128,8 @@ def test_the_handle_adds_lists_and_revokes_and_a_second_server_follows():
         assert used == [("owner", 0), ("guest", 4), ("ana", 4), ("bo", 0), ("cy", 4)]
         server.revoke("ana")
         assert ask(server, ana.key).status_code == 401
-        wait_for(lambda: server.state.invites == (bo, cy) and not other.invites())
+        wait_for(lambda: server.state.invites == (bo, cy))
+        wait_for(lambda: [each.key for each in other.invites()] == [cy.key])
         assert not re.search("sk-|owners-own", f"{server!r} {server.state} {ana}")
 
 
@@ -185,6 +211,96 @@ def test_a_stop_ends_a_switch_and_whoever_waits_for_it(loaded):
         assert loaded[1].status.stage == "stopped"
         with pytest.raises(NotReadyError):
             server.switch_model("team/new")
+
+
+def health(server):
+    return call(server.url, "", "/health").json()
+
+
+def test_a_long_answer_holds_up_a_switch_only_until_the_deadline(loaded, monkeypatch):
+    monkeypatch.setattr(manager, "time", clock := SimpleNamespace(monotonic=lambda: 1000))
+    with start() as server, ThreadPoolExecutor() as pool:
+        loaded[0].may_end.clear()
+        running = pool.submit(ask, server)
+        wait_for(lambda: server.activity().running)
+        call(server.url, OWNER, "/admin/model", repo_id="team/new")
+        assert health(server)["stage"] == "switching" and "up to 60 s" in health(server)["reason"]
+        assert "up to 60 s" in ask(server).text
+        clock.monotonic = lambda: 1061
+        assert running.result().status_code == 500
+        wait_for(lambda: health(server)["stage"] == "ready")
+        assert ask(server).json() == "From team/new"
+
+
+def test_a_switch_that_is_cancelled_while_answers_run_never_stops_the_old_model(loaded):
+    with start() as server, ThreadPoolExecutor() as pool:
+        loaded[0].may_end.clear()
+        running = pool.submit(ask, server)
+        wait_for(lambda: server.activity().running)
+        call(server.url, OWNER, "/admin/model", repo_id="team/new")
+        assert httpx.delete(f"{server.url}/admin/model", auth=("", OWNER)).status_code == 202
+        wait_for(lambda: health(server)["stage"] == "ready")
+        loaded[0].may_end.set()
+        assert running.result().json() == "From team/old" and len(loaded) == 1
+
+
+def test_a_switch_that_is_cancelled_while_it_loads_brings_the_old_model_back():
+    with start() as server, ThreadPoolExecutor() as pool:
+        switching = pool.submit(server.switch_model, "team/endless")
+        wait_for(lambda: server.state.status.stage == "loading")
+        server.cancel_switch()
+        assert "cancelled" in str(switching.exception())
+        assert ask(server).json() == "From team/old"
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        ({"*": None}, "no model's weights"),
+        ({"config.json": None}, "no config.json"),
+        ({"config.json": "{"}, "not JSON"),
+        ({"model.safetensors": "version https://git-lfs.github.com/spec/v1"}, "LFS pointer"),
+        ({"tokenizer*": None, "*template*": None, "generation*": None}, "no tokenizer"),
+    ],
+)
+def test_a_folder_that_cannot_load_is_refused_before_the_old_model_stops(
+    loaded, tiny, tmp_path, damage, words
+):
+    folder = shutil.copytree(tiny, tmp_path / "model", copy_function=shutil.copyfile)
+    for pattern, content in damage.items():
+        for file in folder.glob(pattern):
+            file.unlink() if content is None else file.write_text(content)
+    with start() as server:
+        with pytest.raises(ModelError, match=words):
+            server.switch_model(folder)
+        assert len(loaded) == 1 and ask(server).json() == "From team/old"
+
+
+def test_a_model_that_cannot_come_back_keeps_the_url_says_why_and_can_be_switched(
+    loaded, monkeypatch
+):
+    monkeypatch.setattr(supervision, "FIRST_PAUSE_SECONDS", 0.01)
+    with start() as server:
+        loaded[0].crashes = True
+        wait_for(lambda: "is gone" in str(server.state.notes))
+        assert health(server)["stage"] == "restarting"
+        assert "failed to load" in health(server)["reason"] and "/home" not in str(health(server))
+        assert ask(server).status_code == 503 and "/home" not in ask(server).text
+        server.switch_model("team/new")
+        assert ask(server).json() == "From team/new" and "reason" not in health(server)
+
+
+def test_added_teammates_and_their_usage_are_there_after_a_restart(tmp_path):
+    with start(state=tmp_path / "kept") as server:
+        cy = server.add_teammate("cy", expires="2h")
+        ask(server, cy.key)
+    with start(state=tmp_path / "kept") as server:
+        [*_, row] = server.teammates()
+        assert (row.name, row.requests, row.completion_tokens) == ("cy", 1, 4)
+        assert row.expires_at - row.last_seen == pytest.approx(7200, abs=300)
+        assert ask(server, cy.key).status_code == 200
+    with start(state=tmp_path / "fresh", teammates="cy") as server:
+        assert ask(server, cy.key).status_code == 401
 
 
 def test_a_view_may_use_the_handle_from_its_first_state_on():

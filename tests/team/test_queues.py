@@ -33,7 +33,7 @@ def test_a_full_queue_is_a_429_for_that_key_alone_until_it_empties(server, backe
 def fill(book, name, choices=1):
     """How many requests of a new key are taken."""
     for count in range(1000):
-        book.enter(visit := RequestRecord(), Member(name, 1, ""))
+        book.enter(visit := RequestRecord(), Member(name, "1", ""))
         try:
             book.enqueue(visit, choices)
         except BusyError:

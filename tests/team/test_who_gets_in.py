@@ -72,12 +72,14 @@ def test_stray_slashes_reach_the_route_with_no_redirect(server, owner, ana):
 
 def test_a_request_carries_its_key_whatever_it_claims(server, backend, owner, ana):
     ask = {"prompt": "Hi", "cache_salt": "bo:1"}
-    with server.client(ana) as first, server.client(server.team.add("ana:2").key) as second:
+    server.team.revoke("ana")
+    again = server.team.add("ana")
+    with server.client(ana) as first, server.client(again.key) as second:
         assert first.post("/v1/completions", json=ask).status_code == 401
         second.post("/v1/completions", json=ask)
     owner.post("/v1/completions", json=ask)
     owner.post("/v1/completions", json={"prompt": "Hi"})
-    assert [request.caller for request in backend.requests] == ["ana:2", "owner/bo:1", "owner"]
+    assert [request.caller for request in backend.requests] == [again.id, "owner/bo:1", "owner"]
 
 
 def test_a_revocation_ends_all_that_the_key_has_open_and_nothing_else(server, backend, owner, ana):

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from colab_llm.settings import Settings
-from colab_llm.tunnels import child, programs, supervisor
+from colab_llm.tunnels import agent, programs, supervisor
 from tests.clients import wait_for
 
 
@@ -119,7 +119,8 @@ def sealed_machine(monkeypatch, tmp_path, site, on_path, cache):
     monkeypatch.setattr(programs, "LATEST_FILES", f"{site.url}/latest")
     monkeypatch.setattr(programs, "get_ngrok_cdn_url", lambda _: f"{site.url}/ngrok-v3.tgz")
     monkeypatch.setattr(supervisor, "FIRST_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr(child, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor, "RATE_LIMIT_SECONDS", 0.05)
+    monkeypatch.setattr(agent, "_POLL_SECONDS", 0.01)
     # Should a real address slip past the patches, it meets a proxy that takes no connection.
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -2,8 +2,8 @@
 
 Acts of both:   connect; hang (never connects); stubborn (connects and ignores SIGTERM);
                 noisy (connects amid long, binary and countless lines).
-Of cloudflared: rate_limited, offline, bad_token, unauthorized. SIGUSR1 drops or mends the
-                connection.
+Of cloudflared: rate_limited, offline, bad_token, unauthorized; status:CODE, as newer versions
+                report a refusal. SIGUSR1 drops or mends the connection.
 Of ngrok:       offline; session:CODE and endpoint:CODE, to fail there with ERR_NGROK_CODE.
                 SIGUSR1 logs a quota error, or a new session after one.
 """
@@ -95,6 +95,8 @@ def cloudflared(act, hostname, plan, origin):
             'error="invalid character" status_code="429 Too Many Requests"',
         )
         sys.exit("failed to unmarshal quick Tunnel: invalid character")
+    if act.startswith("status:"):
+        sys.exit(f"quick tunnel provisioning failed with status {act.removeprefix('status:')}")
     if act == "offline":
         sys.exit(
             'failed to request quick Tunnel: Post "https://api.trycloudflare.com/tunnel": '

@@ -64,6 +64,8 @@ def test_a_websocket_comes_through(start, on_path):
     ("act", "words"),
     [
         ("rate_limited", ["rate-limiting", "NGROK_AUTHTOKEN"]),
+        ("status:429", ["rate-limiting", "NGROK_AUTHTOKEN"]),
+        ("status:503", ["answered with HTTP 503"]),
         ("offline", ["exited with code 1", "no such host", "--tunnel ngrok"]),
     ],
 )

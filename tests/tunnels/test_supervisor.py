@@ -9,7 +9,7 @@ import pytest
 from colab_llm.errors import TunnelError
 from colab_llm.settings import Settings
 from colab_llm.tunnels import supervisor
-from colab_llm.tunnels.provider import FinalTunnelError, Link
+from colab_llm.tunnels.provider import Connection, FinalTunnelError
 from colab_llm.tunnels.supervisor import Supervisor, plan_tunnel
 from tests.clients import wait_for
 from tests.tunnels.stand_ins import install_cloudflared, install_ngrok, runs
@@ -22,7 +22,7 @@ def colab_with_ngrok_token(monkeypatch):
 
 
 class Scripted:
-    """A provider that ends each attempt with the next error. A Link opens, then dies."""
+    """A provider that ends each attempt with the next error. A Connection opens, then dies."""
 
     name = "scripted"
 
@@ -31,7 +31,7 @@ class Scripted:
 
     async def serve(self, local_url, report):
         step = next(self.steps, FinalTunnelError("The end."))
-        if isinstance(step, Link):
+        if isinstance(step, Connection):
             report(step)
             raise TunnelError("It died.")
         raise step
@@ -88,6 +88,16 @@ def test_a_failed_tunnel_opens_once_the_trouble_has_passed(start, on_path):
     assert "rate-limiting" not in repr(running.reaches("open"))
 
 
+def test_a_provider_that_says_429_is_left_alone_while_another_is_retried(
+    start, on_path, colab_with_ngrok_token, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "RATE_LIMIT_SECONDS", 3600)
+    cloudflared = install_cloudflared(on_path, acts=["status:429"])
+    install_ngrok(on_path, acts=["offline", "connect"])
+    assert start("auto").reaches("open").provider == "ngrok"
+    assert len(runs(cloudflared)) == 1
+
+
 def test_auto_turns_to_ngrok_and_says_why(start, on_path, colab_with_ngrok_token):
     install_cloudflared(on_path, acts=["rate_limited"])
     program = install_ngrok(on_path)
@@ -126,13 +136,13 @@ def test_a_slow_start_stops_holding_up_the_server_and_may_still_open(start, on_p
 
 
 def test_pauses_double_up_to_five_minutes_for_failures_and_quick_deaths_alike(monkeypatch):
-    provider = Scripted(*[TunnelError("No."), Link("https://a.invalid")] * 6)
+    provider = Scripted(*[TunnelError("No."), Connection("https://a.invalid")] * 6)
     assert pauses_of(provider, monkeypatch) == [1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 300]
 
 
 def test_a_tunnel_that_held_steady_starts_the_pauses_afresh(monkeypatch):
     monkeypatch.setattr(supervisor, "STEADY_SECONDS", 1e-9)
-    provider = Scripted(TunnelError("No."), TunnelError("No."), Link("https://a.invalid"))
+    provider = Scripted(TunnelError("No."), TunnelError("No."), Connection("https://a.invalid"))
     assert pauses_of(provider, monkeypatch) == [1, 2, 1]
 
 

@@ -1,20 +1,20 @@
 """The three routes of HELM's HTTP model and tokenizer."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from fastapi import APIRouter, Response
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from colab_llm.api.dialects.openai.chat_request import ChatMessage, Conversation
 from colab_llm.api.fields.logprobs import best_by_text, logprob
-from colab_llm.api.fields.sampling import Index, Options, TopLogprobs
+from colab_llm.api.fields.sampling import Index, MaxTokens, Options, TopLogprobs
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import Body, JsonRoute
 from colab_llm.api.http.streaming import Json, JsonReply
-from colab_llm.backends.base import Backend
+from colab_llm.backends.base import Inference
+from colab_llm.concurrency import on_thread
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Event, Request, Sampling, Text
 
@@ -27,7 +27,7 @@ class ProcessRequest(Options):
     )
 
     prompt: str
-    max_new_tokens: int = Field(100, ge=0, le=limits.INT64)
+    max_new_tokens: MaxTokens = 100
     """0, with `echo_prompt`, scores the prompt."""
     num_return_sequences: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
     """The reply is the first. Above 1, its `sequences` has them all."""
@@ -44,7 +44,12 @@ class ProcessRequest(Options):
 
 
 class TokenizeRequest(Conversation):
-    text: str | None = Field(None, max_length=limits.TOKENIZED_CHARACTERS)
+    text: str | None = Field(
+        None,
+        max_length=limits.TOKENIZED_CHARACTERS,
+        validation_alias=AliasChoices("text", "prompt", "content"),
+    )
+    """Also `prompt`, as in vLLM, or `content`, as in llama.cpp."""
     messages: list[ChatMessage] = Field([], max_length=limits.MESSAGES, fail_fast=True)
     """In place of `text`, as in vLLM: a chat, with its tools and options."""
     truncation: bool = False
@@ -61,7 +66,7 @@ class DecodeRequest(Body):
     tokens: list[Index] = Field(fail_fast=True)
 
 
-def routes(backend: Backend) -> APIRouter:
+def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["HELM"], route_class=JsonRoute)
 
     @router.post("/process")
@@ -74,7 +79,7 @@ def routes(backend: Backend) -> APIRouter:
             async for event in events:
                 if isinstance(event, Text):
                     texts[event.choice].append(event)
-            sequences = await asyncio.to_thread(list, map(_sequence, texts))
+            sequences = await on_thread(list, map(_sequence, texts))
             others = {"sequences": sequences} if request.n > 1 else {}
             return _timed(start, **sequences[0], **others)
 
@@ -84,7 +89,7 @@ def routes(backend: Backend) -> APIRouter:
     async def tokenize(body: TokenizeRequest) -> Json:
         """The text's token ids, with BOS where the model has one."""
         start = time.perf_counter()
-        tokens = await backend.tokenize(await asyncio.to_thread(body.prompt))
+        tokens = await backend.tokenize(await on_thread(body.prompt))
         return _timed(start, tokens=tokens[: body.max_length] if body.truncation else tokens)
 
     @router.post("/decode")

@@ -4,13 +4,12 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 
 from fastapi import APIRouter, Response, WebSocket, WebSocketDisconnect
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict
 
-from colab_llm.api.fields.sampling import Options
-from colab_llm.api.http import limits
+from colab_llm.api.fields.sampling import MaxTokens, Options
 from colab_llm.api.http.bodies import JsonRoute, message_bytes, read_body
 from colab_llm.api.http.streaming import JsonReply, Pieces, RawReply, send_frames
-from colab_llm.backends.base import Backend, ModelInfo
+from colab_llm.backends.base import Inference, ModelInfo
 from colab_llm.generation import Event, Request, Sampling, Text
 
 _DEFAULTS = Sampling(
@@ -31,7 +30,7 @@ class PlainRequest(Options):
 
     text: str
     """The prompt, as it is."""
-    max_tokens: int = Field(256, ge=0, le=limits.INT64)
+    max_tokens: MaxTokens = 256
 
     def request(self, model: ModelInfo) -> Request:
         # Another engine may lack some of these filters, which is no fault of the request's.
@@ -39,7 +38,7 @@ class PlainRequest(Options):
         return self.request_for(self.text, defaults, self.max_tokens)
 
 
-def routes(backend: Backend) -> APIRouter:
+def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["Plain text"], route_class=JsonRoute)
 
     @router.post("/completion", response_model=str)

@@ -3,12 +3,25 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import FAIL_FAST, Body, should_be, unsupported
 from colab_llm.generation import Chat, Request, Sampling
 
+
+def _as_mapping(bias: object) -> object:
+    """llama.cpp's form is a list of pairs, in which false bans a token. PHP writes {} as []."""
+    if not isinstance(bias, list):
+        return bias
+    try:
+        return {token: -100 if value is False else value for token, value in bias}
+    except (TypeError, ValueError):
+        return bias
+
+
+# llama.cpp, LM Studio and their clients say -1 for no cap.
+_NO_CAP = BeforeValidator(lambda count: None if count in (-1, "-1") else count)
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _StopString = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
@@ -23,6 +36,7 @@ _LogitBias = Annotated[
     dict[Annotated[int, Field(ge=0, le=limits.INT32)], Annotated[float, Field(ge=-100, le=100)]],
     FAIL_FAST,
     Field(max_length=limits.BIASED_TOKENS),
+    BeforeValidator(_as_mapping),
     should_be(f"an object of at most {limits.BIASED_TOKENS} token ids, each from -100 to 100"),
 ]
 Index = Annotated[int, Field(strict=True, ge=0, le=limits.INT32)]  # of a token or a layer
@@ -31,6 +45,8 @@ _DolaLayers = Annotated[
     | Annotated[tuple[Index, ...], Field(max_length=limits.DOLA_LAYERS, fail_fast=True)],
     should_be(f'"low", "high" or a list of at most {limits.DOLA_LAYERS} layers'),
 ]
+MaxTokens = Annotated[Annotated[int, Field(ge=0, le=limits.INT64)] | None, _NO_CAP]
+PositiveMaxTokens = Annotated[Annotated[int, Field(ge=1, le=limits.INT64)] | None, _NO_CAP]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 # Clients have more than one way to switch these off, and Sampling has one.
 _OFF = {("top_k", -1): 0, ("typical", 0): 1.0, ("seed", -1): None}

@@ -18,6 +18,7 @@ from colab_llm.api.http.bodies import parse_message
 from colab_llm.api.http.records import RECORD
 from colab_llm.api.http.wrong_keys import WrongKeyLimit
 from colab_llm.api.service import Service
+from colab_llm.concurrency import CALLER
 from colab_llm.errors import RequestError
 from colab_llm.team.members import Member
 
@@ -25,7 +26,7 @@ HAS_KEY = "colab_llm.has_key"  # in the scope of a request that was let in
 # Not Basic: a browser would store the key and attach it for any other site.
 _CHALLENGE = {"WWW-Authenticate": "Bearer"}
 _WRONG = "The API key is missing, wrong or revoked."
-_REVOKED = "The API key was revoked. Ask the owner for another."
+_REVOKED = "The API key was revoked, or has expired. Ask the owner for another."
 
 
 class KeyGuard:
@@ -63,6 +64,7 @@ class KeyGuard:
         if scope["path"].startswith(OWNERS_PATHS) and not member.is_owner:
             raise HTTPException(403, "This route takes the owner's key alone.")
         scope[HAS_KEY] = True
+        CALLER.set(member.id)
         loop = asyncio.get_running_loop()
         revoked: asyncio.Future[None] = loop.create_future()
         with self._team.watching(member, partial(loop.call_soon_threadsafe, revoked.cancel)):

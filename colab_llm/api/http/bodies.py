@@ -1,6 +1,5 @@
 """From a request's bytes to a checked model."""
 
-import asyncio
 import json
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar, cast
@@ -22,6 +21,7 @@ from starlette.types import Message
 
 from colab_llm.api.http import limits
 from colab_llm.api.http.errors import invalid_request
+from colab_llm.concurrency import on_thread
 from colab_llm.errors import RequestError
 
 _READ_AT_ONCE = 2**14  # bytes: less work than a trip to a thread is worth
@@ -109,7 +109,7 @@ async def read_body(model: type[_Model], raw: bytes) -> _Model:
         except ValidationError as error:
             raise invalid_request(error.errors(include_input=False)[0]) from None
 
-    return await asyncio.to_thread(read) if len(raw) > _READ_AT_ONCE else read()
+    return await on_thread(read) if len(raw) > _READ_AT_ONCE else read()
 
 
 class JsonRoute(APIRoute):

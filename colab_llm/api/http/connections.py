@@ -4,11 +4,14 @@ uvicorn has no such deadlines, and its own limit would let idle strangers shut t
 """
 
 import asyncio
+import contextlib
+import resource
 import time
 from collections.abc import Iterable
 from typing import Any
 
 import h11
+import psutil
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -16,7 +19,10 @@ from colab_llm.api.http import limits
 from colab_llm.api.http.auth import HAS_KEY
 from colab_llm.api.http.errors import Failure
 
-CONNECTIONS = 768  # above a full queue, and below the usual 1,024 open files
+CONNECTIONS = 768  # above a full queue
+ACCEPTED_AT_ONCE = 4  # the limit is only enforced a few turns of the loop after an accept
+_WANTED_FILES = 4096
+_SPARE_FILES = 80  # for children's pipes, model files and those just accepted
 KEYLESS_BYTES = 64 * 2**20  # over all WebSockets that have yet to show a key
 HEADER_SECONDS = 10.0
 BODY_SECONDS = 20.0
@@ -26,6 +32,19 @@ IDLE_SECONDS = 120  # above cloudflared's 90, so that it never reuses a connecti
 
 _FULL = Failure(503, "The server has too many connections. Try again shortly.")
 _SLOW = Failure(408, "The request took too long to arrive. Send it again.")
+
+
+def room_for_connections() -> int:
+    """How many the limit on open files allows, once that is raised as far as is useful."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _WANTED_FILES:  # a negative one is no limit
+        wanted = _WANTED_FILES if hard < 0 else min(hard, _WANTED_FILES)
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    if soft < 0:
+        return CONNECTIONS
+    return max(8, soft - psutil.Process().num_fds() - _SPARE_FILES)
 
 
 class _Watched:
@@ -70,6 +89,10 @@ class WebSocketConnection(_Watched, WebSocketsSansIOProtocol):
 class HttpConnection(_Watched, H11Protocol):
     _phase: object = None
 
+    def __init__(self, *arguments: Any, room: int, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._most = min(CONNECTIONS, room)
+
     @property
     def serves_a_key(self) -> bool:
         return super().serves_a_key and not self.cycle.response_complete
@@ -77,7 +100,7 @@ class HttpConnection(_Watched, H11Protocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.since = time.monotonic()  # a tick since __init__ may have made the others look newer
-        if len(self.connections) > CONNECTIONS:
+        if len(self.connections) > self._most:
             self._make_room()
 
     def data_received(self, data: bytes) -> None:
@@ -101,7 +124,7 @@ class HttpConnection(_Watched, H11Protocol):
     def _make_room(self) -> None:
         """The connection that has gone longest without a valid request gives way."""
         live = [each for each in watched(self.connections) if not each.transport.is_closing()]
-        if len(live) > CONNECTIONS:
+        if len(live) > self._most:
             oldest = min((each for each in live if not each.serves_a_key), key=lambda c: c.since)
             if oldest is self:
                 self._refuse(_FULL)

@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,22 +27,13 @@ from colab_llm.errors import (
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 5
-_INVALID = "invalid_request_error"
-_TOO_LONG = "context_length_exceeded"
+_SHAPE = "colab_llm.error_shape"  # in a request's scope
+TOO_LONG = "context_length_exceeded"
 _CODES = {401: "invalid_api_key", 403: "permission_denied", 413: "request_too_large"}
 _ROUTER_MESSAGES = {
     "Not Found": "There is no such route. OpenAI clients need a base URL that ends in /v1, and "
     "Anthropic clients one that does not; /docs lists the routes.",
     "Method Not Allowed": "This route takes another method. /docs lists the routes.",
-}
-_ANTHROPIC_PATHS = "/v1/messages"
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
 }
 _CLOSE_CODES = {
     400: status.WS_1007_INVALID_FRAME_PAYLOAD_DATA,
@@ -73,20 +64,13 @@ class Failure:
     code: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
 
-    def body(self, path: str) -> dict[str, Any]:
-        """In Anthropic's shape on its routes, and in OpenAI's on all others."""
-        ours = self.status >= 500
-        if path.startswith(_ANTHROPIC_PATHS):
-            kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if ours else _INVALID)
-            # Anthropic's errors have no code, so agents look for these words, and then compact.
-            opening = "prompt is too long: " if self.code == _TOO_LONG else ""
-            return {"type": "error", "error": {"type": kind, "message": opening + self.message}}
-        kind = "server_error" if ours else _INVALID
-        detail = ErrorDetail(message=self.message, type=kind, param=self.param, code=self.code)
-        return ErrorReply(error=detail).model_dump()
+    def body(self, scope: Scope | None = None) -> dict[str, Any]:
+        """In the shape of the request's dialect."""
+        shape: ErrorShape = (scope or {}).get(_SHAPE, default_shape)
+        return shape(self)
 
-    def response(self, path: str = "") -> Response:
-        return JSONResponse(self.body(path), self.status, self.headers)
+    def response(self, scope: Scope | None = None) -> Response:
+        return JSONResponse(self.body(scope), self.status, self.headers)
 
     def close_frame(self) -> Message:
         """A WebSocket's only way to say it: a text frame would be taken for the model's words."""
@@ -97,11 +81,21 @@ class Failure:
         }
 
 
+ErrorShape = Callable[[Failure], dict[str, Any]]
+
+
+def default_shape(failure: Failure) -> dict[str, Any]:
+    """OpenAI's, which also serves the routes whose dialect has none of its own."""
+    kind = "server_error" if failure.status >= 500 else "invalid_request_error"
+    detail = ErrorDetail(message=failure.message, type=kind, param=failure.param, code=failure.code)
+    return ErrorReply(error=detail).model_dump()
+
+
 def explain(error: Exception) -> Failure:
     """The client's view of `error`. One that nobody expected is logged."""
     match error:
         case ContextLengthError():
-            return Failure(400, str(error), error.param, _TOO_LONG)
+            return Failure(400, str(error), error.param, TOO_LONG)
         case RequestError():
             return Failure(400, str(error), error.param)
         case NotReadyError():
@@ -134,16 +128,20 @@ def invalid_request(fault: Mapping[str, Any]) -> RequestError:
 
 async def respond_to(connection: HTTPConnection, error: Exception) -> Response:
     """Replaces FastAPI's handlers, which have another shape and echo the input."""
-    return explain(error).response(connection.scope["path"])
+    return explain(error).response(connection.scope)
 
 
 class ReportFailures:
     """Answers for any error. Starlette's last resort would skip CORS, and log the message."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, shapes: Mapping[str, ErrorShape]) -> None:
+        """`shapes` are by how a dialect's paths start: a key is refused before any routing."""
+        self._app, self._shapes = app, shapes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for paths, shape in self._shapes.items():
+            if scope["path"].startswith(paths):
+                scope[_SHAPE] = shape
         try:
             await self._app(scope, receive, send)
         except (ClientDisconnect, WebSocketDisconnect):
@@ -151,7 +149,7 @@ class ReportFailures:
         except Exception as error:
             failure = explain(error)
             if scope["type"] == "http":
-                await failure.response(scope["path"])(scope, receive, send)
+                await failure.response(scope)(scope, receive, send)
             else:
                 with suppress(OSError, RuntimeError):  # it has closed already
                     await send(failure.close_frame())

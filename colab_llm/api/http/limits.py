@@ -4,7 +4,11 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from colab_llm.api.http.records import RECORD
+from colab_llm.team.ledger import Ledger
+
 BODY_BYTES = 8 * 2**20  # a WebSocket message too
+BODY_BYTES_PER_KEY = 64 * 2**20  # over its open requests
 KEY_WAIT_SECONDS = 5.0  # for the first message of a WebSocket that has no key in its headers
 # The parser holds the interpreter's lock, so these two bound how long a body stalls all others.
 JSON_VALUES = 300_000
@@ -28,22 +32,24 @@ INT64 = 2**63 - 1
 
 
 class BodyLimit:
-    """Refuses a body past BODY_BYTES. Starlette's own limit answers in plain text."""
+    """Bounds a body, and a key's bodies together. Starlette's own limit answers in plain text."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, ledger: Ledger) -> None:
+        self._app, self._ledger = app, ledger
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        _check(int(Headers(scope=scope).get("content-length", 0)))
-        size = 0
+        if scope["type"] == "http":
+            _check(int(Headers(scope=scope).get("content-length", 0)))
+        record, size = RECORD.get(), 0
 
         async def counting() -> Message:
             nonlocal size
             message = await receive()
-            size += len(message.get("body", b""))
+            more = len(message.get("body") or message.get("bytes") or message.get("text") or "")
+            size += more
             _check(size)
+            if more and record.member:
+                self._ledger.reserve(record, "bytes", more, BODY_BYTES_PER_KEY)
             return message
 
         return await self._app(scope, counting, send)

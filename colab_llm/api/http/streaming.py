@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from colab_llm.api.http.errors import explain
+from colab_llm.backends.backlog import Backlog
 from colab_llm.concurrency import together
 from colab_llm.generation import Event
 
@@ -70,7 +71,7 @@ class _Reply(Response):
         except Exception as error:
             if not self._started:
                 raise
-            await self._fail(explain(error).body(scope["path"]))
+            await self._fail(explain(error).body(scope))
 
     async def _write(self) -> None:
         raise NotImplementedError
@@ -113,13 +114,22 @@ class JsonReply(_Reply):
         self._render = render
 
     async def _write(self) -> None:
-        async with aclosing(self._events):
-            answer = await self._render(self._events)
+        async with aclosing(self._events), aclosing(_held(self._events)) as events:
+            answer = await self._render(events)
         await self._put(await dumps_in_turns(answer), last=True)
 
     async def _fail(self, error: Json) -> None:
         # Still cut: OpenAI's SDK takes any whole JSON under a 200 for an answer.
         await self._put(dumps(error))
+
+
+async def _held(steps: AsyncIterator[_Step]) -> AsyncGenerator[_Step]:
+    """All of them stay in memory until the answer is whole."""
+    backlog = Backlog()
+    async for step in steps:
+        if isinstance(step, Event):
+            backlog.add(step)
+        yield step
 
 
 class RawReply(_Reply):

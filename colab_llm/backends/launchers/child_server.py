@@ -1,14 +1,11 @@
-"""One engine as a child: on loopback, behind a key of its own, and restarted when it dies."""
+"""Another server as our child: on loopback, behind a key of its own, and restarted when it dies."""
 
 import asyncio
 import logging
-import os
 import re
 import secrets
 import shlex
 import socket
-import time
-from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -18,14 +15,14 @@ from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.backends.upstream.link import connect
 from colab_llm.backends.upstream.peer import Peer
 from colab_llm.concurrency import together
-from colab_llm.errors import EngineError, SettingsError
+from colab_llm.errors import CrashError, SettingsError
 from colab_llm.processes.child import redact, running
-from colab_llm.settings import Settings
+from colab_llm.processes.environment import inherited
+from colab_llm.processes.supervision import Outage, supervise
+from colab_llm.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
-MOST_DEATHS, WITHIN_SECONDS = 5, 600
-_WITHHELD = re.compile(r"COLAB_LLM_.*|NGROK_AUTHTOKEN|TUNNEL_TOKEN|HF_TOKEN", re.IGNORECASE)
 _COMPLAINT = re.compile(r"error|failed|exception|unrecognized|invalid", re.IGNORECASE)
 _SUMMARY = re.compile(r"root cause|exiting due|failed to load model|error in setup", re.IGNORECASE)
 
@@ -39,11 +36,7 @@ class ServerCommand:
     hear: Callable[[str], None] = lambda line: None  # what it prints may quote a prompt
 
 
-def inherited() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _WITHHELD.fullmatch(name)}
-
-
-def further_arguments(settings: Settings, reserved: Collection[str]) -> list[str]:
+def further_arguments(settings: ModelSettings, reserved: Collection[str]) -> list[str]:
     try:
         arguments = shlex.split(settings.engine_args or "")
     except ValueError:
@@ -57,43 +50,44 @@ def further_arguments(settings: Settings, reserved: Collection[str]) -> list[str
     return arguments
 
 
-async def keep_running(engine: ServerCommand, fleet: Fleet, settings: Settings) -> NoReturn:
-    """Raises EngineError if it fails to start, or keeps dying."""
-    deaths: deque[float] = deque(maxlen=MOST_DEATHS)
-    while True:
-        life = _Life(engine)
+async def keep_running(server: ServerCommand, fleet: Fleet, settings: ModelSettings) -> NoReturn:
+    """Raises EngineError if it fails before any server of the fleet has answered."""
+
+    async def run() -> None:
+        life = _Life(server)
         end = await life.live(fleet)
-        log.warning("%s %s.", engine.name, end)
-        if not life.served and not deaths:
-            last_words = f": {life.complaint[:400].rstrip('.')}" if life.complaint else ""
-            raise EngineError(
-                f"{engine.name} {end} before it was ready{last_words}. "
-                f"Its output is in {settings.log_file}."
-            )
-        deaths.append(time.monotonic())
-        if len(deaths) == MOST_DEATHS and deaths[-1] - deaths[0] < WITHIN_SECONDS:
-            raise EngineError(
-                f"{engine.name} died {MOST_DEATHS} times in ten minutes; at last it {end}. "
-                "If memory is short, try a smaller model or a lower --max-seq-len."
-            )
+        if life.served:
+            summary = f"{server.name} {end}."
+            advice = "If memory is short, try a smaller model or a lower --max-seq-len."
+            raise CrashError(summary, f"{summary} {advice}")
+        summary = f"{server.name} {end} before it was ready"
+        last_words = f": {life.complaint[:400].rstrip('.')}" if life.complaint else ""
+        raise CrashError(
+            f"{summary}.", f"{summary}{last_words}. Its output is in {settings.log_file}."
+        )
+
+    def report(outage: Outage) -> None:
+        fleet.facts.status = Status("restarting", outage=outage)
+
+    await supervise(server.name, run, lambda: fleet.has_served, report)
 
 
 class _Life:
-    def __init__(self, engine: ServerCommand) -> None:
+    def __init__(self, server: ServerCommand) -> None:
         self.served = False
         self.complaint = ""
-        self._engine = engine
+        self._server = server
         self._key = "sk-" + secrets.token_hex(24)
 
     async def live(self, fleet: Fleet) -> str:
         """Says how it ended."""
-        engine = self._engine
+        server = self._server
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
-        environment = {**inherited(), **engine.variables, engine.key_variable: self._key}
-        fleet.facts.status = Status("loading")
+        environment = {**inherited(), **server.variables, server.key_variable: self._key}
+        fleet.facts.status = Status("loading", outage=fleet.facts.status.outage)
         async with (
-            running(engine.command(port), environment, self._hear) as child,
+            running(server.command(port), environment, self._hear) as child,
             connect(f"http://127.0.0.1:{port}/v1", self._key) as link,
         ):
 
@@ -101,7 +95,7 @@ class _Life:
                 while child.end is None:  # its own children may hold its output open
                     await child.outlives(1)
 
-            attending = fleet.attend(engine.name, link, self._met)
+            attending = fleet.attend(server.name, link, self._met)
             await together(attending, death(), until=asyncio.FIRST_COMPLETED)
             await child.outlives(0.2)
             return child.end or "stopped answering"
@@ -111,9 +105,9 @@ class _Life:
 
     def _hear(self, line: str) -> None:
         """Only until it is ready: from then on it has prompts to quote."""
-        self._engine.hear(line)
+        self._server.hear(line)
         if not self.served:
-            line = redact(redact(line, self._key), self._engine.variables.get("HF_TOKEN"))
-            log.info("%s: %s", self._engine.name, line)
+            line = redact(redact(line, self._key), self._server.variables.get("HF_TOKEN"))
+            log.info("%s: %s", self._server.name, line)
             if _COMPLAINT.search(line) and not (self.complaint and _SUMMARY.search(line)):
                 self.complaint = line

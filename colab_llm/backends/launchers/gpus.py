@@ -2,9 +2,9 @@
 
 import os
 
-from colab_llm.backends.launchers.child_server import inherited
 from colab_llm.errors import ProgramError
 from colab_llm.processes.child import output_of
+from colab_llm.processes.environment import inherited
 
 
 async def count_gpus() -> int:

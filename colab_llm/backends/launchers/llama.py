@@ -12,7 +12,6 @@ from colab_llm.backends.base import Status
 from colab_llm.backends.launchers.child_server import (
     ServerCommand,
     further_arguments,
-    inherited,
     keep_running,
 )
 from colab_llm.backends.launchers.gpus import count_gpus
@@ -22,7 +21,8 @@ from colab_llm.backends.upstream.fleet import Facts, Fleet
 from colab_llm.errors import ModelError, ProgramError, SettingsError
 from colab_llm.hub import downloads, gguf, listing
 from colab_llm.processes.child import output_of
-from colab_llm.settings import Settings
+from colab_llm.processes.environment import inherited
+from colab_llm.settings import ModelSettings
 
 SLOTS = 9  # eight streams of one key, and the slot that is kept for another
 _WORKING_BYTES = 1_500_000_000
@@ -51,7 +51,9 @@ def share_cache(
 
 
 class LlamaLauncher:
-    def __init__(self, settings: Settings, source: listing.Source, model_file: str | None) -> None:
+    def __init__(
+        self, settings: ModelSettings, source: listing.Source, model_file: str | None
+    ) -> None:
         self._settings, self._source, self._model_file = settings, source, model_file
         self._further = further_arguments(settings, _RESERVED)
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from colab_llm.backends.launchers.child_server import ServerCommand, keep_running
@@ -10,21 +9,24 @@ from colab_llm.backends.launchers.gpus import count_gpus
 from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.concurrency import together
 from colab_llm.errors import SettingsError
-from colab_llm.settings import SECRETS, Settings
+from colab_llm.processes.environment import for_our_python
+from colab_llm.settings import ModelSettings
 
-# The options of the server in front, which its children must not act on too.
+# The server in front acts on these, so its children must not.
 _NOT_PASSED_ON = {
-    *SECRETS,
-    *("replicas", "upstream_slots", "teammates", "expires", "embedding_model", "raw_prompt_format"),
+    "upstream_key",
+    "replicas",
+    "upstream_slots",
+    "embedding_model",
+    "raw_prompt_format",
 }
 _NOTE = "note: "
-# No banner, which would show its keys. The package may be here by the working folder alone.
+# No banner, which would show its keys.
 _CHILD = f"""
 import json, sys
-sys.path.append(sys.argv[1])
 from colab_llm import ColabLLMError, serve
 try:
-    server = serve(quiet=True, **json.loads(sys.argv[2]))
+    server = serve(quiet=True, **json.loads(sys.argv[1]))
     for note in server.state.status.notes:
         print({_NOTE!r} + note, flush=True)
     server.wait()
@@ -34,7 +36,7 @@ except ColabLLMError as error:
 
 
 class ReplicaLauncher:
-    def __init__(self, settings: Settings, hub_token: str | None) -> None:
+    def __init__(self, settings: ModelSettings, hub_token: str | None) -> None:
         if ":" in settings.device:
             raise SettingsError(
                 "--replicas puts one on each GPU, so --device cannot name one. "
@@ -66,14 +68,13 @@ class ReplicaLauncher:
         }
 
         def command(port: int) -> list[str]:
-            home, given = Path(__file__).parents[3], json.dumps(options | {"port": port})
-            return [sys.executable, "-P", "-c", _CHILD, str(home), given]
+            return [sys.executable, "-P", "-c", _CHILD, json.dumps(options | {"port": port})]
 
         def hear(line: str) -> None:
             if line.startswith(_NOTE):
                 fleet.facts.notes[line] = line.removeprefix(_NOTE)
 
-        variables = {"HF_TOKEN": self._hub_token} if self._hub_token else {}
+        variables = for_our_python(self._hub_token)
         await keep_running(
             ServerCommand(name, command, "COLAB_LLM_API_KEY", variables, hear), fleet, settings
         )

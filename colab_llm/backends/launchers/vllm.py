@@ -10,7 +10,7 @@ from colab_llm.backends.launchers.templates import without_template
 from colab_llm.backends.upstream.fleet import Facts, Fleet
 from colab_llm.errors import SettingsError
 from colab_llm.processes.find import installed
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 INSTALL = (
     "Install it apart from this environment, whose torch it would replace: "
@@ -36,7 +36,7 @@ _TEXT_FILES = (
 
 
 class VllmLauncher:
-    def __init__(self, settings: Settings, hub_token: str | None) -> None:
+    def __init__(self, settings: ModelSettings, hub_token: str | None) -> None:
         if not settings.repo_id:
             raise SettingsError("--engine vllm has no default model. Name one with --repo-id.")
         if not (program := installed("vllm", _program_in(settings.vllm))):

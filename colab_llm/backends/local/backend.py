@@ -1,10 +1,11 @@
-"""The backend that runs our own engine, and keeps it running."""
+"""The backend that runs our own engine, and steps down a kernel level when one fails."""
 
 import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 from colab_llm.backends.base import ModelInfo, Status
 from colab_llm.backends.local.client import EngineClient
@@ -13,36 +14,51 @@ from colab_llm.chat.formats import PromptFormat
 from colab_llm.chat.prompts import Prompts
 from colab_llm.chat.template import ChatTemplate, choose_template
 from colab_llm.chat.vocabulary import Vocabulary
+from colab_llm.concurrency import on_thread
 from colab_llm.engine.messages import Boot, Failed, Heartbeat, Located, Progress, Ready, SelfTesting
-from colab_llm.errors import ColabLLMError, EngineError, NotReadyError, SettingsError
+from colab_llm.errors import ColabLLMError, CrashError, EngineError, NotReadyError, SettingsError
 from colab_llm.generation import Chat, Event, Request
 from colab_llm.memory import Memory
 from colab_llm.model.defaults import read_defaults
-from colab_llm.processes.worker import KILLED, EngineProcess, engine_process
-from colab_llm.settings import SECRETS, Level, Settings
+from colab_llm.processes.worker import KILLED, Worker, running_worker
+from colab_llm.settings import Level, ModelSettings
 
 log = logging.getLogger(__name__)
 CRASH_MEMORY = 600  # seconds within which a second crash counts against the kernel level
+_OUT_OF_MEMORY = "out of memory"
 
 
 @dataclass(frozen=True)
 class _EngineEnded:
     cause: str
-    trial: SelfTesting
+    self_test: SelfTesting
     served: bool
+    in_its_own_words: bool = False  # `cause` is then for the owner alone
+
+    @property
+    def public_cause(self) -> str:
+        if not self.in_its_own_words:
+            return self.cause
+        return _OUT_OF_MEMORY if _OUT_OF_MEMORY in self.cause else "an internal error"
+
+
+def _step_down_note(end: _EngineEnded) -> str:
+    return f"Stepped down from {end.self_test.level}: {end.self_test.what} failed ({end.cause})."
 
 
 @dataclass(frozen=True)
 class _Serving:
     model: ModelInfo
     prompts: Prompts
-    jobs: EngineClient
+    client: EngineClient
 
 
 class _ModelText:
     """The server's half of the model. Its tokenizer loads on a thread while the weights arrive."""
 
-    def __init__(self, located: Located, chosen: PromptFormat | None, settings: Settings) -> None:
+    def __init__(
+        self, located: Located, chosen: PromptFormat | None, settings: ModelSettings
+    ) -> None:
         self.name, self.folder = located.name, located.folder.absolute()
         self.defaults = read_defaults(self.folder)
         self.notes = located.notes + self.defaults.notes
@@ -64,12 +80,15 @@ class _ModelText:
 
 
 class LocalBackend:
-    def __init__(self, settings: Settings, hub_token: str | None) -> None:
-        self._settings = settings.model_copy(update=dict.fromkeys(SECRETS))
+    def __init__(self, settings: ModelSettings, hub_token: str | None) -> None:
+        self._settings = settings.model_copy(update={"upstream_key": None})
         self._hub_token = hub_token
         self._text: _ModelText | None = None
         self._on_disk: dict[str, str | None] = {}  # the options that name the finished download
         self._serving: _Serving | None = None
+        self._failed: Level | None = None  # only the levels below this one are used
+        self._step_downs: tuple[str, ...] = ()  # as notes
+        self._last_crash = -float("inf")
         self.status = Status()
 
     @property
@@ -78,16 +97,16 @@ class LocalBackend:
 
     @property
     def memory(self) -> Memory | None:
-        return self._serving.jobs.memory if self._serving else None
+        return self._serving.client.memory if self._serving else None
 
     async def generate(self, request: Request) -> AsyncGenerator[Event]:
-        return await self._ready().jobs.prepare(request)
+        return await self._ready().client.prepare(request)
 
     async def tokenize(self, prompt: Chat | str) -> tuple[int, ...]:
-        return await asyncio.to_thread(self._ready().prompts.tokenize, prompt)
+        return await on_thread(self._ready().prompts.tokenize, prompt)
 
     async def decode(self, tokens: Sequence[int]) -> str:
-        return await asyncio.to_thread(self._ready().prompts.decode, tokens)
+        return await on_thread(self._ready().prompts.decode, tokens)
 
     def _ready(self) -> _Serving:
         if self._serving is None:
@@ -97,23 +116,10 @@ class LocalBackend:
         return self._serving
 
     async def run(self) -> None:
-        failed: Level | None = None
-        notes: tuple[str, ...] = ()
-        last_crash = -float("inf")
         try:
             formats.check_raw_option(self._settings.raw_prompt_format)
             option = self._settings.prompt_format
-            chosen = formats.from_option(option) if option else None
-            while True:
-                self.status = Status(notes=(self._text.notes if self._text else ()) + notes)
-                end = await self._run_engine(failed, chosen)
-                when = "serving" if end.served else self.status.stage
-                log.warning("The engine stopped while %s: %s", when, end.cause)
-                if end.served and time.monotonic() - last_crash > CRASH_MEMORY:
-                    last_crash = time.monotonic()
-                    continue
-                failed, last_crash = self._level_to_drop(end), -float("inf")
-                notes += (f"Stepped down from {failed}: {end.trial.what} failed ({end.cause}).",)
+            await self._load_and_serve(formats.from_option(option) if option else None)
         except ColabLLMError:
             self.status = replace(self.status, stage="failed", progress=None)
             raise
@@ -121,34 +127,60 @@ class LocalBackend:
             self.status = replace(self.status, stage="stopped", progress=None)
             raise
 
-    def _level_to_drop(self, end: _EngineEnded) -> Level:
-        """Raises EngineError if no plainer level could help."""
-        level, details = end.trial.level, f"The details are in {self._settings.log_file}."
-        if end.served and "out of memory" in end.cause:
-            raise EngineError(
-                "The engine ran out of memory twice in ten minutes. Lower --cache-tokens, or end "
-                f"other programs that use the GPU. {details}"
+    async def _load_and_serve(self, chosen: PromptFormat | None) -> NoReturn:
+        """A step down is kept for later runs only if the lower level then serves."""
+        failed, notes = self._failed, self._step_downs
+        while True:
+            self.status = Status(notes=(self._text.notes if self._text else ()) + notes)
+            end = await self._run_engine(failed, chosen)
+            if end.served:
+                self._failed, self._step_downs = failed, notes
+                self._count_crash(end)
+                raise self._crash(end)
+            log.warning("The engine stopped while %s: %s", self.status.stage, end.cause)
+            if end.cause == KILLED or not self._can_step_down(end):
+                raise self._crash(end)
+            failed, notes = end.self_test.level, (*notes, _step_down_note(end))
+
+    def _count_crash(self, end: _EngineEnded) -> None:
+        now = time.monotonic()
+        is_second = now - self._last_crash <= CRASH_MEMORY
+        self._last_crash = now
+        if is_second and self._can_step_down(end) and _OUT_OF_MEMORY not in end.cause:
+            self._failed, self._last_crash = end.self_test.level, -float("inf")
+            self._step_downs += (_step_down_note(end),)
+
+    def _can_step_down(self, end: _EngineEnded) -> bool:
+        return self._settings.kernels == "auto" and end.self_test.level not in (None, "torch")
+
+    def _crash(self, end: _EngineEnded) -> CrashError:
+        when = "serving" if end.served else self.status.stage
+        summary = f"The engine failed while {when} ({end.public_cause})."
+        message = f"The engine failed while {when} ({end.cause})."
+        kernels = self._settings.kernels
+        if _OUT_OF_MEMORY in end.cause and end.served:
+            message += " Lower --cache-tokens, or end other programs that use the GPU."
+        elif (
+            kernels != "auto" and end.self_test.level not in (None, "torch") and end.cause != KILLED
+        ):
+            message = (
+                f"With --kernels {kernels}, {end.self_test.what} failed ({end.cause}). "
+                "Use --kernels auto to step down."
             )
-        if level in (None, "torch") or (end.cause == KILLED and not end.served):
-            when = "twice in ten minutes" if end.served else f"while {self.status.stage}"
-            raise EngineError(f"The engine failed {when} ({end.cause}). {details}")
-        if self._settings.kernels != "auto":
-            raise EngineError(
-                f"With --kernels {self._settings.kernels}, {end.trial.what} failed ({end.cause}). "
-                f"Use --kernels auto to step down. {details}"
-            )
-        return level
+        return CrashError(summary, f"{message} The details are in {self._settings.log_file}.")
 
     async def _run_engine(self, failed: Level | None, chosen: PromptFormat | None) -> _EngineEnded:
-        trial, cause, jobs = SelfTesting(None), None, None
-        async with engine_process(self._hub_token) as engine:
+        self_test, cause, client = SelfTesting(None), None, None
+        async with running_worker("colab_llm.engine.worker.main", self._hub_token) as engine:
             # A restart takes the files that are there: the Hub may be away, or the branch moved.
             engine.send(Boot(self._settings.model_copy(update=self._on_disk), failed))
             try:
                 async for message in engine:
                     match message:
-                        case list() | Heartbeat() if jobs:
-                            jobs.deliver(message)
+                        case list() if client:
+                            client.deliver(message)
+                        case Heartbeat() if client:
+                            engine.patience, client.memory = message.patience, message.memory
                         case Located(_, at) if self._text and self._text.folder == at.absolute():
                             text = self._text
                         case Located():
@@ -160,26 +192,29 @@ class LocalBackend:
                                 self._on_disk = {"repo_id": str(text.folder), "revision": None}
                             self.status = replace(self.status, stage=stage, progress=done)
                         case SelfTesting():
-                            trial = message
+                            self_test = message
                         case Ready(level=level, notes=notes):
-                            jobs = await self._open(engine, text, message)
-                            trial = SelfTesting(level, "serving")
+                            client = await self._open(engine, text, message)
+                            self_test = SelfTesting(level, "serving")
                             self.status = Status("ready", 1, level, self.status.notes + notes)
                         case Failed(EngineError() as error):
                             cause = str(error)
                         case Failed(error):
                             raise error
-                return _EngineEnded(cause or await engine.cause_of_death(), trial, jobs is not None)
+                served = client is not None
+                if cause:
+                    return _EngineEnded(cause, self_test, served, in_its_own_words=True)
+                return _EngineEnded(await engine.cause_of_death(), self_test, served)
             finally:
                 self._serving = None
-                if jobs:  # /health must not say ready while the process is being ended
+                if client:  # /health must not say ready while the process is being ended
                     self.status = Status(notes=self.status.notes)
-                    jobs.abort()
+                    client.abort()
 
     def _note(self, notes: tuple[str, ...]) -> None:
         self.status = replace(self.status, notes=self.status.notes + notes)
 
-    async def _open(self, engine: EngineProcess, text: _ModelText, ready: Ready) -> EngineClient:
+    async def _open(self, engine: Worker, text: _ModelText, ready: Ready) -> EngineClient:
         settings, defaults = self._settings, text.defaults
         vocabulary, template, notes = await text.loaded
         if settings.raw_prompt_format == "chat" and not template:
@@ -197,9 +232,9 @@ class LocalBackend:
             settings.raw_prompt_format,
             defaults.stop_strings,
         )
-        jobs = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings)
+        client = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings)
         info = ModelInfo(
             text.name, ready.device, ready.context, defaults.sampling, int(time.time())
         )
-        self._serving = _Serving(info, prompts, jobs)
-        return jobs
+        self._serving = _Serving(info, prompts, client)
+        return client

@@ -6,22 +6,16 @@ import secrets
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
+from colab_llm.backends import backlog
 from colab_llm.backends.best_of import best_of
 from colab_llm.backends.local.output_processor import Choice
 from colab_llm.chat.prompts import Prompt, Prompts
-from colab_llm.engine.messages import (
-    Cancel,
-    GrammarVocabulary,
-    Heartbeat,
-    Job,
-    Output,
-    Ready,
-    ToEngine,
-)
-from colab_llm.errors import EngineError, RequestError, SettingsError
+from colab_llm.concurrency import on_thread
+from colab_llm.engine.messages import Cancel, GrammarVocabulary, Job, Output, Ready, ToEngine
+from colab_llm.errors import ColabLLMError, EngineError, RequestError, SettingsError
 from colab_llm.generation import DolaLayers, Event, Request
 from colab_llm.memory import Memory
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 _STOPPED = "The engine stopped before this answer was complete. Send the request again."
 
@@ -33,7 +27,7 @@ class EngineClient:
         prompts: Prompts,
         end_tokens: frozenset[int],
         ready: Ready,
-        settings: Settings,
+        settings: ModelSettings,
     ) -> None:
         """Raises SettingsError if the model lacks the layers of --dola-layers."""
         self._send, self._prompts, self._depth = send, prompts, ready.depth
@@ -42,7 +36,7 @@ class EngineClient:
         if fault := self._dola_fault(self._dola_layers):
             raise SettingsError(f"--dola-layers: {fault}")
         self._ids = itertools.count()
-        self._inboxes: dict[int, asyncio.Queue[Output | None]] = {}  # None: the engine has gone
+        self._inboxes: dict[int, asyncio.Queue[Output | ColabLLMError]] = {}
         self._alive, self._sent_vocabulary = True, False
         self.memory: Memory | None = None
 
@@ -53,44 +47,47 @@ class EngineClient:
             return await best_of(self.prepare, request)
         if fault := self._dola_fault(request.dola_layers or ()):
             raise RequestError(f"dola_layers: {fault}", "dola_layers")
-        prompt = await asyncio.to_thread(self._prompts.encode, request)
+        prompt = await on_thread(self._prompts.encode, request)
         if prompt.grammar and request.beams > 1:
             raise _not_with_beams("structured output or a forced tool call")
         if prompt.grammar and not self._sent_vocabulary:
-            vocabulary = await asyncio.to_thread(self._vocabulary)
+            vocabulary = await on_thread(self._vocabulary)
             if not self._sent_vocabulary:  # by another request, meanwhile
                 self._send(vocabulary)
                 self._sent_vocabulary = True
         return self._events(request, prompt)
 
-    def deliver(self, message: list[Output] | Heartbeat) -> None:
-        if isinstance(message, Heartbeat):
-            self.memory = message.memory
-            return
+    def deliver(self, message: list[Output]) -> None:
         for output in message:
-            if inbox := self._inboxes.get(output.id):
+            if not (inbox := self._inboxes.get(output.id)):
+                continue
+            logprobs = len(output.score.best) if output.score else None
+            if inbox.qsize() * backlog.entries_per_token(logprobs) < backlog.HELD_ENTRIES:
                 inbox.put_nowait(output)
+            else:  # its client reads more slowly than the engine writes
+                self._close(output.id, cancel=True)
+                inbox.put_nowait(backlog.too_much_held())
 
     def abort(self) -> None:
         self._alive = False
         for inbox in self._inboxes.values():
-            inbox.put_nowait(None)
+            inbox.put_nowait(EngineError(_STOPPED))
 
     async def _events(self, request: Request, prompt: Prompt) -> AsyncGenerator[Event]:
         if not self._alive:
             raise EngineError(_STOPPED)
-        inbox: asyncio.Queue[Output | None] = asyncio.Queue()
+        inbox: asyncio.Queue[Output | ColabLLMError] = asyncio.Queue()
         choices: dict[int, Choice] = {}  # those still open, by job
         try:
-            for job in self._jobs(request, prompt):
+            jobs = self._jobs(request, prompt)
+            for job in jobs:
                 choices[job.id] = Choice(job.choice, request, prompt, self._prompts.vocabulary)
                 self._inboxes[job.id] = inbox
-                if job.beams == 1 or job.choice == 0:  # one search gives all the choices
-                    self._send([job])
+            self._send(jobs if jobs[0].beams == 1 else jobs[:1])  # one search gives all the choices
             while choices:
                 output = await inbox.get()
-                if output is None:
-                    raise EngineError(_STOPPED)
+                if isinstance(output, ColabLLMError):
+                    raise output
                 if choice := choices.get(output.id):
                     events = list(choice.feed(output))
                     if choice.finished:
@@ -98,13 +95,14 @@ class EngineClient:
                         self._close(output.id, cancel=not output.finish)
                     for event in events:
                         yield event
+                if output.prompt_scores:  # thousands of them may be waiting, and each takes time
+                    await asyncio.sleep(0)
         finally:
             for open_job in choices:
                 self._close(open_job, cancel=True)
 
     def _close(self, job: int, cancel: bool) -> None:
-        del self._inboxes[job]
-        if cancel:
+        if self._inboxes.pop(job, None) and cancel:
             self._send(Cancel(job))
 
     def _jobs(self, request: Request, prompt: Prompt) -> list[Job]:

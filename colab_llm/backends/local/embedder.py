@@ -2,75 +2,100 @@
 process of its own, which leaves the interpreter's lock to the streams."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from colab_llm.backends.base import Embedder, Embeddings
-from colab_llm.errors import EngineError, NotReadyError
-from colab_llm.processes.worker import EngineProcess, engine_process
-from colab_llm.settings import SECRETS, Settings
+from colab_llm.concurrency import CALLER, FairSemaphore
+from colab_llm.errors import CrashError, NotReadyError
+from colab_llm.processes.supervision import Outage, supervise
+from colab_llm.processes.worker import Worker, running_worker
+from colab_llm.settings import ModelSettings
 
-log = logging.getLogger(__name__)
-_BATCH_TEXTS, _BATCH_CHARACTERS = 64, 4096  # with padding: what another request may wait behind
-_STOPPED = "The embedding model stopped before it answered. Send the request again."
-
-
-class _Batch(NamedTuple):
-    texts: list[str]
-    keep: int | None
-    answer: "asyncio.Future[Any]"
+BATCH_SECONDS = 300.0  # a batch that computes for longer has hung
+RELOAD_SECONDS = 600.0
+_BATCH_TEXTS, _BATCH_CHARACTERS = 64, 4096  # with padding: what another key may wait behind
+_NAME = "The embedding model"
 
 
-class ProcessEmbedder:
-    def __init__(self, settings: Settings, hub_token: str | None) -> None:
+class LocalEmbedder:
+    def __init__(self, settings: ModelSettings, hub_token: str | None) -> None:
         folder = Path(given := str(settings.embedding_model)).expanduser()
         self.name = folder.resolve().name if folder.is_dir() else given  # teammates see it
-        self._settings = settings.model_copy(update=dict.fromkeys(SECRETS))
+        self.outage: Outage | None = None
+        self._settings = settings.model_copy(update={"upstream_key": None})
         self._hub_token = hub_token
-        self._waiting: asyncio.Queue[_Batch] = asyncio.Queue()
-        self._loaded = False
+        self._turns = FairSemaphore(1)
+        self._worker: Worker | None = None  # while it serves
+        self._reply: asyncio.Future[Any] | None = None  # to the batch under way. None: it died
+        self._has_served = False
 
     async def embed(self, texts: Sequence[str], keep: int | None = None) -> Embeddings:
-        """A batch at a time, so that requests take turns. No batch holds two requests' texts."""
-        if not self._loaded:
-            raise NotReadyError("The embedding model is loading. Try again shortly.")
+        """A batch at a time, so that keys take turns. No batch holds two requests' texts."""
         vectors, tokens = [b""] * len(texts), 0
         for places in _batches(texts):
-            answer = asyncio.get_running_loop().create_future()
-            self._waiting.put_nowait(_Batch([texts[place] for place in places], keep, answer))
-            if isinstance(reply := await answer, Exception):
-                raise reply
-            for place, vector in zip(places, reply[0], strict=True):
+            embedded, count = await self._embed_batch([texts[place] for place in places], keep)
+            for place, vector in zip(places, embedded, strict=True):
                 vectors[place] = vector
-            tokens += reply[1]
+            tokens += count
         return Embeddings(vectors, tokens)
 
-    async def run(self) -> None:
-        while True:
-            async with engine_process(
-                self._hub_token, "colab_llm.engine.worker.embedder"
-            ) as process:
-                await self._serve(process)
-                log.warning("The embedding model stopped: %s", await process.cause_of_death())
+    async def _embed_batch(self, texts: list[str], keep: int | None) -> Embeddings:
+        key = CALLER.get()
+        await self._turns.acquire(key)
+        if not (worker := self._worker):
+            self._turns.release(key)
+            raise self._not_ready()
+        reply = self._reply = asyncio.get_running_loop().create_future()
+        # The turn lasts until the worker is free again, even if this request is cancelled.
+        reply.add_done_callback(lambda _: self._turns.release(key))
+        worker.patience = BATCH_SECONDS
+        worker.send((texts, keep))
+        if (answer := await asyncio.shield(reply)) is None:
+            raise self._not_ready()
+        if isinstance(answer, Exception):
+            raise answer
+        return Embeddings(*answer)
 
-    async def _serve(self, process: EngineProcess) -> None:
-        """Until the process ends. Batches that wait then are the next process's."""
-        replies: AsyncIterator[Any] = process
-        process.send(self._settings)
-        if (loading := await anext(replies, None)) is not True:
-            details = f"The details are in {self._settings.log_file}."
-            raise loading or EngineError(f"The embedding model failed to load. {details}")
-        self._loaded = True
-        reply: Any = loading
-        while reply:
-            texts, keep, answer = await self._waiting.get()
-            if not answer.cancelled():
-                process.send((texts, keep))
-                reply = await anext(replies, None)
-            if not answer.cancelled():
-                answer.set_result(reply or EngineError(_STOPPED))
+    def _not_ready(self) -> NotReadyError:
+        if not self._has_served:
+            return NotReadyError(f"{_NAME} is loading. Try again shortly.")
+        why = self.outage.summary if self.outage else f"{_NAME} stopped."
+        return NotReadyError(f"{why} Send the request again shortly.")
+
+    async def run(self) -> None:
+        await supervise(_NAME, self._run_worker, lambda: self._has_served, self._report)
+
+    def _report(self, outage: Outage) -> None:
+        self.outage = outage
+
+    async def _run_worker(self) -> None:
+        async with running_worker("colab_llm.engine.worker.embedder", self._hub_token) as worker:
+            worker.send(self._settings)
+            # The first load may be a long download.
+            async with asyncio.timeout(RELOAD_SECONDS if self._has_served else None):
+                loaded = await anext(worker, False)
+            if isinstance(loaded, Exception):
+                raise loaded
+            if loaded:
+                await self._serve(worker)
+            summary = f"{_NAME} stopped ({await worker.cause_of_death()})."
+            raise CrashError(summary, f"{summary} The details are in {self._settings.log_file}.")
+
+    async def _serve(self, worker: Worker) -> None:
+        self._worker, self._has_served, self.outage = worker, True, None
+        try:
+            async for answer in worker:
+                worker.patience = None
+                self._answer(answer)
+        finally:
+            self._worker = None
+            self._answer(None)
+
+    def _answer(self, answer: object) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_result(answer)
 
 
 def _batches(texts: Sequence[str]) -> Iterator[list[int]]:
@@ -82,6 +107,6 @@ def _batches(texts: Sequence[str]) -> Iterator[list[int]]:
         start += size
 
 
-def open_embedder(settings: Settings, hub_token: str | None) -> Embedder | None:
+def open_embedder(settings: ModelSettings, hub_token: str | None) -> Embedder | None:
     """None without --embedding-model. It does no work until it is run."""
-    return ProcessEmbedder(settings, hub_token) if settings.embedding_model else None
+    return LocalEmbedder(settings, hub_token) if settings.embedding_model else None

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 from colab_llm.backends.base import ModelInfo, Status
 from colab_llm.backends.best_of import best_of
@@ -19,10 +18,11 @@ from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.backends.upstream.remote import ASSUMED_CONTEXT
 from colab_llm.backends.upstream.turns import no_upstream
 from colab_llm.chat import formats
+from colab_llm.concurrency import CALLER, FairSemaphore
 from colab_llm.errors import BusyError, ColabLLMError
 from colab_llm.generation import Chat, Event, Finish, Request, Sampling, Text, Usage
 from colab_llm.memory import Memory
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 T = TypeVar("T")
 Supply = Callable[[Fleet], Awaitable[None]]  # keeps the fleet in servers until it is cancelled
@@ -31,14 +31,14 @@ Supply = Callable[[Fleet], Awaitable[None]]  # keeps the fleet in servers until 
 class UpstreamBackend:
     memory: Memory | None = None
 
-    def __init__(self, settings: Settings, supply: Supply) -> None:
+    def __init__(self, settings: ModelSettings, supply: Supply) -> None:
         formats.check_raw_option(settings.raw_prompt_format)
         self._settings, self._supply = settings, supply
         self._fleet = Fleet(settings)
         self._created = int(time.time())
         self._end: Status | None = None
-        # By caller, so that one caller's many prompts are not all ahead of another's to be counted.
-        self._counting = WeakValueDictionary[str, asyncio.Semaphore]()
+        # One key's many prompts must not all be ahead of another's to be tokenized.
+        self._tokenizing = FairSemaphore(64, per_key=8)
 
     @property
     def status(self) -> Status:
@@ -70,7 +70,7 @@ class UpstreamBackend:
         given, request = request.prompt, self._formatted(request)
         for peer in self._peers():
             peer.check(request)
-        async with self._counting.setdefault(request.caller, asyncio.Semaphore(8)):
+        async with self._tokenizing.turn(request.caller):
             request, count = await self._ask(lambda peer: fit(peer, request, self._context()))
         echo = None
         if request.echo and request.logprobs is None:
@@ -85,14 +85,17 @@ class UpstreamBackend:
 
     async def tokenize(self, prompt: Chat | str) -> tuple[int, ...]:
         given = self._formatted(Request(prompt, prompt_format="none")).prompt
-        if isinstance(given, Chat):
-            return (await self._ask(lambda peer: tokenize_chat(peer, given)))[1]
-        return await self._ask(lambda peer: peer.tokenize(str(given)))
+        async with self._tokenizing.turn(CALLER.get()):
+            if isinstance(given, Chat):
+                return (await self._ask(lambda peer: tokenize_chat(peer, given)))[1]
+            return await self._ask(lambda peer: peer.tokenize(str(given)))
 
     async def decode(self, tokens: Sequence[int]) -> str:
-        return await self._ask(lambda peer: peer.decode(tokens))
+        async with self._tokenizing.turn(CALLER.get()):
+            return await self._ask(lambda peer: peer.decode(tokens))
 
     async def run(self) -> None:
+        self._end, self._fleet.has_served = None, False
         try:
             if name := self._settings.prompt_format:
                 self._fleet.facts.chat_format = formats.from_option(name)

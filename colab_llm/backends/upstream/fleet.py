@@ -17,7 +17,7 @@ from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.backends.upstream.turns import Turns
 from colab_llm.chat.formats import PromptFormat
 from colab_llm.generation import Sampling
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,9 @@ class Facts:
 
 
 class Fleet:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self.turns = Turns()
+        self.has_served = False
         self.facts = Facts(context=settings.max_seq_len)
         self.troubles: dict[str, UpstreamError] = {}  # by name, of those that are away
         self._settings = settings
@@ -82,6 +83,7 @@ class Fleet:
         """Until it serves another model. Raises UpstreamError when it fails to answer."""
         alarm = self._alarms[peer] = asyncio.Event()
         self.turns.add(peer)
+        self.has_served = True
         try:
             while True:
                 with contextlib.suppress(TimeoutError):
@@ -99,4 +101,5 @@ class Fleet:
             _, health = await link.call(f"{link.root}/health")
             told = TypeAdapter(Status).validate_json(health)
             if told.stage in ("downloading", "loading", "warming up"):
-                self.facts.status = Status(told.stage, told.progress)
+                outage = self.facts.status.outage
+                self.facts.status = Status(told.stage, told.progress, outage=outage)

@@ -7,6 +7,7 @@ import re
 import urllib.request
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 import httpx
@@ -23,6 +24,7 @@ from colab_llm.backends.upstream.refusals import (
     refuses_stream_options,
 )
 from colab_llm.errors import ColabLLMError, SettingsError
+from colab_llm.settings import api_base_url
 
 Reply = TypeVar("Reply", bound=BaseModel)
 
@@ -32,22 +34,15 @@ _END_SECONDS = 0.05  # for the body to end after [DONE], so that its connection 
 
 
 def base_url(given: str) -> str:
-    """What stands before /chat/completions, from a URL as people paste it."""
-    if "://" not in given:
-        given = ("http://" if re.match(r"[^/]+:\d+(/|$)", given) else "https://") + given
     try:
-        url = httpx.URL(given)
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.userinfo or url.query or url.fragment:
+        url = api_base_url(given)
+    except ValueError as error:
         raise SettingsError(
-            "An --upstream URL has a password, a query or a fragment. Give the bare URL, and its "
-            "key in COLAB_LLM_UPSTREAM_KEY."
-        )
-    if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 1) < 65536:
-        raise SettingsError("--upstream takes URLs such as http://127.0.0.1:8001, with commas.")
-    path = re.sub(r"(/chat)?/completions$|/models$", "", url.path.rstrip("/"))
-    return str(url.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1"))
+            f"--upstream takes URLs, with commas, and one is bad: {error}. "
+            "Their key goes in COLAB_LLM_UPSTREAM_KEY."
+        ) from None
+    has_version = re.search(r"/v\d", urlsplit(url).path)
+    return url if has_version else f"{url}/v1"
 
 
 class UpstreamClient:

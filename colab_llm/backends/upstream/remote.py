@@ -10,14 +10,14 @@ from colab_llm.backends.upstream.peer import Ollama, Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.concurrency import together
 from colab_llm.errors import SettingsError
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 PATIENCE_SECONDS = 20.0  # at the start, for a server that is not even loading
 ASSUMED_CONTEXT = 4096
 
 
 class Remotes:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self._urls = list(dict.fromkeys(map(base_url, settings.upstream)))
         self._key = settings.upstream_key.get_secret_value() if settings.upstream_key else None
         self._models: dict[str, str] = {}

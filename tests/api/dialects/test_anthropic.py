@@ -180,17 +180,6 @@ def test_an_output_format_is_a_constraint(ask, backend):
     ("fields", "words"),
     [
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "images"),
-        (
-            {
-                "messages": [
-                    {
-                        "role": "user",
-                        "content": [{"type": "tool_result", "content": [{"type": "image"}]}],
-                    }
-                ]
-            },
-            "images",
-        ),
         ({"messages": [{"role": "user", "content": []}]}, "empty"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "built-in tools"),
         ({"mcp_servers": [{}]}, "mcp_servers"),

@@ -288,7 +288,7 @@ def test_a_constraint_is_read_by_openais_and_vllms_names(http, backend, fields, 
     [
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL], "tool_choice": WEATHER}, "tool_choice"),
-        ({"tools": [TOOL, TOOL]}, "tools"),
+        ({"tools": [TOOL, {"function": {**TOOL["function"], "description": "Another"}}]}, "tools"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"guided_regex": "a", "guided_choice": ["b"]}, "response_format"),

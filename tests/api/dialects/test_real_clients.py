@@ -1,5 +1,6 @@
 """Real clients against a live server with SmolLM2 and all-MiniLM-L6-v2."""
 
+import contextlib
 from typing import Literal
 
 import anthropic
@@ -10,6 +11,7 @@ from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from pydantic import BaseModel
 
 from colab_llm import serve
+from colab_llm.processes import worker
 from tests.clients import wait_for
 
 pytestmark = pytest.mark.once
@@ -129,11 +131,27 @@ def test_langchain_embeds_text(access, embed):
     assert vector[:4] == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_request_gets_an_error_and_no_hang_if_the_embedding_model_dies(embed):
+def embedder_process():
     children = psutil.Process().children()
-    [worker] = [
-        child for child in children if "colab_llm.engine.worker.embedder" in child.cmdline()
-    ]
-    worker.kill()
+    [child] = [each for each in children if "colab_llm.engine.worker.embedder" in each.cmdline()]
+    return child
+
+
+def test_a_request_gets_an_error_and_no_hang_if_the_embedding_model_dies(embed):
+    embedder_process().kill()
     with pytest.raises(openai.InternalServerError, match="Send the request again"):
         embed("Hi")
+
+
+def test_an_embedding_model_that_hangs_is_killed_and_the_server_goes_on(live, embed, monkeypatch):
+    def answers():
+        with contextlib.suppress(openai.InternalServerError):
+            return embed("Hi")
+
+    monkeypatch.setattr(worker, "STILL_SECONDS", 1)
+    wait_for(answers)
+    embedder_process().suspend()
+    with pytest.raises(openai.InternalServerError, match="Send the request again"):
+        embed("Hi")
+    wait_for(lambda: "embedding model stopped (it hung)" in str(live.state.notes))
+    assert live.state.status.stage == "ready"

@@ -59,7 +59,7 @@ def test_an_unknown_format_stops_the_start_before_any_download(option):
         asyncio.run(backend.run())
 
 
-def test_running_out_of_memory_twice_names_the_option_that_helps(monkeypatch):
+def test_running_out_of_memory_names_the_option_that_helps(monkeypatch):
     async def run_engine(*_):
         return _EngineEnded("CUDA out of memory", SelfTesting("graphs", "serving"), served=True)
 

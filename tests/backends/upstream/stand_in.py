@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 
-from colab_llm.backends.resolve import open_backend
+from colab_llm.backends.manager import ModelManager
 from colab_llm.generation import Chat, Message, Text
 from colab_llm.settings import Settings
 
@@ -110,7 +110,7 @@ async def until(condition):
 @contextlib.asynccontextmanager
 async def running(**options):
     """A backend that is ready. Raises what its start raises."""
-    backend = open_backend(Settings.parse(**options), None)
+    backend = ModelManager(Settings.parse(**options).of_the_model, None, lambda: False)
     task = asyncio.create_task(backend.run())
     try:
         await until(lambda: task.done() or backend.status.stage == "ready")

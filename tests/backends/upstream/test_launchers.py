@@ -1,6 +1,5 @@
 """Which engine is chosen, and how vLLM and replicas are started."""
 
-import asyncio
 import itertools
 import json
 import os
@@ -14,10 +13,10 @@ import psutil
 import pytest
 
 from colab_llm import serve
-from colab_llm.backends.launchers import child_server
 from colab_llm.backends.resolve import open_backend
-from colab_llm.errors import ColabLLMError, EngineError, ModelError, SettingsError
+from colab_llm.errors import ColabLLMError, ModelError, SettingsError
 from colab_llm.generation import Request
+from colab_llm.processes import supervision
 from colab_llm.settings import Settings
 from tests.backends.upstream.stand_in import running, text, until
 from tests.clients import assert_gives_expected, wait_for
@@ -85,18 +84,16 @@ async def test_vllm_gets_the_options_a_key_of_its_own_and_a_salt_a_caller(
     await until(lambda: not is_alive(ana["pid"]))
 
 
-async def test_a_child_is_restarted_until_it_has_died_too_often(vllm, monkeypatch):
-    monkeypatch.setattr(child_server, "MOST_DEATHS", 2)
-    backend = open_backend(Settings.parse(**vllm, pipeline_parallel_size=2), None)
-    task = asyncio.create_task(backend.run())
-    for _ in range(2):
-        await until(lambda: backend.status.stage == "ready")
-        given = await given_to_vllm(backend)
-        os.kill(given["pid"], signal.SIGKILL)
-        await until(lambda: backend.status.stage != "ready")
-    with pytest.raises(EngineError, match=r"vLLM died 2 times .* signal 9"):
-        await task
-    assert backend.status.stage == "failed"
+async def test_a_child_that_keeps_dying_is_restarted_after_ever_longer_pauses(vllm, monkeypatch):
+    monkeypatch.setattr(supervision, "FIRST_PAUSE_SECONDS", 0.01)
+    async with running(**vllm, pipeline_parallel_size=2) as backend:
+        for pause in ("0.01", "0.02", "0.04"):
+            given = await given_to_vllm(backend)
+            os.kill(given["pid"], signal.SIGKILL)
+            await until(lambda: pause in str(backend.status.outage))  # noqa: B023
+            assert backend.status.outage.summary.startswith("vLLM was ended by signal 9.")
+            await until(lambda: backend.status.stage == "ready")
+        assert backend.status.outage is None
     assert "--tensor-parallel-size 1 --pipeline-parallel-size 2" in " ".join(given["arguments"])
 
 

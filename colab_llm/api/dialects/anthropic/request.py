@@ -5,21 +5,28 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
-from colab_llm.api.fields.content import Content, PartField, as_turns, text_of
-from colab_llm.api.fields.sampling import Options
+from colab_llm.api.fields.content import (
+    Content,
+    PartField,
+    as_parts,
+    as_turns,
+    content_of,
+    joined,
+    result_as_content,
+)
+from colab_llm.api.fields.sampling import MaxTokens, Options
 from colab_llm.api.fields.schemas import FINITE, Format, as_json
-from colab_llm.api.fields.tools import SOME_TOOLS, Function, Mode, with_tools
+from colab_llm.api.fields.tools import SOME_TOOLS, Function, NamedTool, ToolChoice, with_tools
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import Body, should_be, unsupported
 from colab_llm.errors import RequestError
-from colab_llm.generation import Chat, Message, Request, Sampling, ToolCall
+from colab_llm.generation import Chat, Message, Part, Request, Sampling, ToolCall
 
 # Claude Code opens its system prompt with this line, which changes and would defeat the cache.
 _BILLING = "x-anthropic-billing-header:"
 _Item = TypeVar("_Item")
-_MODES: dict[str, Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
 def _listed(content: str | list[_Item]) -> list[_Item]:
@@ -30,10 +37,11 @@ class ResultPart(PartField):
     tool_name: str = ""
     """A `tool_reference`'s: the deferred tool that a search has found."""
 
-    def readable(self) -> PartField:
-        if self.type != "tool_reference":
-            return self
-        return PartField(type="text", text=f"The tool {self.tool_name} can now be called.")
+    def read(self, param: str) -> Iterator[Part]:
+        if self.type == "tool_reference":
+            yield f"The tool {self.tool_name} can now be called."
+        else:
+            yield from super().read(param)
 
 
 class ContentBlock(PartField):
@@ -42,7 +50,10 @@ class ContentBlock(PartField):
     name: str = ""
     input: Annotated[dict[str, Any], FINITE] = Field({})
     tool_use_id: str | None = None
-    content: str | Annotated[list[ResultPart], Field(fail_fast=True)] = ""
+    content: Annotated[
+        str | Annotated[list[ResultPart], Field(fail_fast=True)],
+        BeforeValidator(lambda result: as_parts(result_as_content(result))),
+    ] = ""
     is_error: bool = False
 
     def piece(self, role: Literal["system", "user", "assistant"], param: str) -> Message:
@@ -52,16 +63,16 @@ class ContentBlock(PartField):
             case "tool_use", "assistant":
                 return Message(role, "", (ToolCall(self.id, self.name, as_json(self.input)),))
             case "tool_result", "user":
-                parts = [part.readable() for part in _listed(self.content)]
-                text = "Error: " * self.is_error + text_of(parts or self.content, param)
-                return Message("tool", text, answers=self.tool_use_id)
-        return Message(role, text_of([self], param))
+                result = Message("tool", content_of(self.content, param), answers=self.tool_use_id)
+                return replace(result, content=f"Error: {result.text}") if self.is_error else result
+        return Message(role, content_of([self], param))
 
 
 class InputMessage(Body):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
         str | Annotated[list[ContentBlock], Field(fail_fast=True)],
+        BeforeValidator(as_parts),
         should_be("a string or a list of content blocks"),
     ]
 
@@ -72,7 +83,7 @@ class InputMessage(Body):
         pieces = (block.piece(self.role, param) for block in self.content)
         for role, run in groupby(pieces, lambda piece: piece.role):
             if role in ("system", "user"):
-                yield Message(role, "\n".join(piece.text for piece in run))
+                yield Message(role, joined(part for piece in run for part in piece.parts))
             else:
                 yield from run
 
@@ -86,10 +97,20 @@ class ClientTool(Function):
         return given.get("type") in (None, "custom")
 
 
-class ToolChoice(Body):
-    type: Literal["auto", "none", "any", "tool"] = "auto"
+class ToolUse(Body):
+    type: Literal["auto", "none", "any", "required", "tool"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
+
+    def choice(self) -> ToolChoice:
+        if self.type == "tool":
+            return NamedTool(name=self.name)
+        return "required" if self.type == "any" else self.type
+
+
+def _as_object(choice: object) -> object:
+    """Proxies pass on OpenAI's bare word."""
+    return {"type": choice} if isinstance(choice, str) else choice
 
 
 class Thinking(Body):
@@ -114,7 +135,7 @@ class MessageInput(Body):
     messages: list[InputMessage] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     """If the last is the assistant's, the answer carries it on."""
     tools: Annotated[list[ClientTool], SOME_TOOLS] = Field([])
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: Annotated[ToolUse, BeforeValidator(_as_object)] = ToolUse()
     thinking: Thinking | None = None
     mcp_servers: tuple[Any, ...] = ()
     """Only empty."""
@@ -141,21 +162,20 @@ class MessageInput(Body):
         return with_tools(
             chat,
             (each.tool() for each in self.tools if not each.defer_loading or each.name in found),
-            _MODES[choice.type],
+            choice.choice(),
             parallel=not choice.disable_parallel_tool_use,
-            named=choice.name if choice.type == "tool" else None,
         )
 
     def _system(self) -> list[Message]:
         system = self.system
         if isinstance(system, list):
             system = [part for part in system if not (part.text or "").startswith(_BILLING)]
-        text = text_of(system, "system")
-        return [Message("system", text)] if text else []
+        content = content_of(system, "system")
+        return [Message("system", content)] if content else []
 
 
 class MessageRequest(MessageInput, Options):
-    max_tokens: int | None = Field(None, ge=0, le=limits.INT64)
+    max_tokens: MaxTokens = None
     """Default: until the model or its context ends."""
     stream: bool = False
     output_config: OutputConfig = OutputConfig()

@@ -1,6 +1,5 @@
 """Events as OpenAI's chunks, or as its one reply. A route says only how to write a choice."""
 
-import asyncio
 import time
 import uuid
 from collections import defaultdict
@@ -13,6 +12,7 @@ from starlette.responses import Response
 
 from colab_llm.api.dialects.openai.fields import SharedFields
 from colab_llm.api.http.streaming import Events, Json, JsonReply, SseReply, sse
+from colab_llm.concurrency import on_thread
 from colab_llm.generation import Event, Finish, Reasoning, ScoredToken, Text, ToolCallDelta
 
 
@@ -72,7 +72,7 @@ class Answer:
         async for event in events:
             parts[event.choice].append(self._part(event))
         joined = (self._choice(index, _join(parts[index])) for index in sorted(parts))
-        choices = await asyncio.to_thread(list, joined)  # a scored batch has a million entries
+        choices = await on_thread(list, joined)  # a scored batch has a million entries
         return {**self._head, "choices": choices, "usage": self._usage()}
 
     def _part(self, event: Event) -> ChoicePart:

@@ -1,6 +1,5 @@
 """POST /v1/chat/completions."""
 
-import asyncio
 from collections.abc import Iterable
 
 from fastapi import APIRouter, Response
@@ -10,7 +9,8 @@ from colab_llm.api.dialects.openai.chat_request import ChatRequest
 from colab_llm.api.fields import logprobs
 from colab_llm.api.http.bodies import JsonRoute
 from colab_llm.api.http.streaming import Json
-from colab_llm.backends.base import Backend
+from colab_llm.backends.base import Inference
+from colab_llm.concurrency import on_thread
 from colab_llm.generation import ToolCallDelta
 
 
@@ -63,7 +63,7 @@ def _function(call: ToolCallDelta) -> Json:
     return {**({"name": call.name} if call.name else {}), "arguments": call.arguments}
 
 
-def routes(backend: Backend) -> APIRouter:
+def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["OpenAI"], route_class=JsonRoute)
 
     @router.post("/chat/completions", include_in_schema=False)
@@ -71,7 +71,7 @@ def routes(backend: Backend) -> APIRouter:
     async def create_chat_completion(body: ChatRequest) -> Response:
         """OpenAI's chat completion, or with `stream` its chunks as server-sent events."""
         model = backend.model
-        events = await backend.generate(await asyncio.to_thread(body.request, model.sampling))
+        events = await backend.generate(await on_thread(body.request, model.sampling))
         answer = FunctionAnswer if body.functions else ChatAnswer
         return answer(body, model.name).reply(events)
 

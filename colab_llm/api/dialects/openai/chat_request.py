@@ -4,22 +4,34 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, model_validator
 
 from colab_llm.api.dialects.openai.fields import SharedFields
-from colab_llm.api.fields.content import Content, text_of
-from colab_llm.api.fields.sampling import TopLogprobs
+from colab_llm.api.fields.content import Content, content_of, result_as_content
+from colab_llm.api.fields.sampling import PositiveMaxTokens, TopLogprobs
+from colab_llm.api.fields.schemas import as_json
 from colab_llm.api.fields.thinking import Effort, TemplateOptions, chat_of
-from colab_llm.api.fields.tools import SOME_TOOLS, Function, Mode, ToolName, Typed, with_tools
+from colab_llm.api.fields.tools import (
+    SOME_TOOLS,
+    Function,
+    ToolChoice,
+    Typed,
+    with_tools,
+)
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import Body, should_be, unsupported
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Message, Request, Sampling, ToolCall
 
 
+def _as_json_text(given: object) -> object:
+    """Ollama's clients, and code that replays a call by hand, send the object itself."""
+    return as_json(given) if isinstance(given, dict) else given
+
+
 class Called(Body):
     name: str
-    arguments: str = ""
+    arguments: Annotated[str, BeforeValidator(_as_json_text)] = ""
 
     def call(self, call_id: str) -> ToolCall:
         return ToolCall(call_id, self.name, self.arguments or "{}")
@@ -40,43 +52,40 @@ class ChatMessage(Body):
     tool_call_id: str | None = None
     function_call: Called | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_tools_value_as_text(cls, given: object) -> object:
+        if isinstance(given, dict) and given.get("role") in ("tool", "function"):
+            return {**given, "content": result_as_content(given.get("content"))}
+        return given
+
     def message(self, param: str, legacy_id: str) -> Message:
         """`legacy_id` pairs a `function_call` with its result, since neither has an id."""
-        if self.content is None and self.role not in ("assistant", "function"):
+        if self.content is None and self.role == "user":
             raise RequestError(f"{param}.content: Field required.", f"{param}.content")
-        text = text_of(self.content or "", f"{param}.content")
+        content = content_of(self.content or "", f"{param}.content")
         match self.role:
             case "assistant":
                 calls = [each.function.call(each.id) for each in self.tool_calls]
                 calls += [self.function_call.call(legacy_id)] if self.function_call else []
-                return Message("assistant", text, tuple(calls), self.reasoning_content)
+                return Message("assistant", content, tuple(calls), self.reasoning_content)
             case "tool":
-                return Message("tool", text, answers=self.tool_call_id)
+                return Message("tool", content, answers=self.tool_call_id)
             case "function":
-                return Message("tool", text, answers=legacy_id)
-        return Message("user" if self.role == "user" else "system", text)
+                return Message("tool", content, answers=legacy_id)
+        return Message("user" if self.role == "user" else "system", content)
 
 
 class ChatTool(Typed):
     type: Literal["function"] = "function"
     function: Function
 
-
-class Name(Body):
-    name: ToolName
-
-
-class NamedTool(Body):
-    function: Name
-
-
-class AllowedTools(Body):
-    mode: Mode = "auto"
-    tools: Annotated[list[NamedTool], SOME_TOOLS]
-
-
-class NarrowedChoice(Body):
-    allowed_tools: AllowedTools
+    @model_validator(mode="before")
+    @classmethod
+    def _in_the_form_of_responses(cls, given: object) -> object:
+        if isinstance(given, dict) and "name" in given and "function" not in given:
+            return {**given, "function": given}
+        return given
 
 
 class Conversation(Body):
@@ -88,14 +97,11 @@ class Conversation(Body):
     continue_final_message: bool = False
     """Carry on the last message, which is the assistant's."""
     tools: Annotated[list[ChatTool], SOME_TOOLS] = Field([])
-    tool_choice: Annotated[
-        Mode | NamedTool | NarrowedChoice,
-        should_be('"auto", "none", "required", a named function or allowed_tools'),
-    ] = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Function], SOME_TOOLS] = Field([])
     """The older form of `tools`. The answer then has a `function_call`."""
-    function_call: Annotated[Mode | Name, should_be('"auto", "none" or a name')] = "auto"
+    function_call: ToolChoice = "auto"
 
     def chat(self) -> Chat:
         if self.functions and self.tools:
@@ -115,14 +121,8 @@ class Conversation(Body):
         functions = self.functions or [each.function for each in self.tools]
         tools = [each.tool() for each in functions]
         parallel = self.parallel_tool_calls and not self.functions
-        match self.tool_choice if self.function_call == "auto" else self.function_call:
-            case Name(name=name) | NamedTool(function=Name(name=name)):
-                return with_tools(chat, tools, "required", parallel, named=name)
-            case NarrowedChoice(allowed_tools=allowed):
-                names = [each.function.name for each in allowed.tools]
-                return with_tools(chat, tools, allowed.mode, parallel, allowed=names)
-            case mode:
-                return with_tools(chat, tools, mode, parallel)
+        choice = self.tool_choice if self.function_call == "auto" else self.function_call
+        return with_tools(chat, tools, choice, parallel)
 
 
 class ChatRequest(Conversation, SharedFields):
@@ -132,14 +132,13 @@ class ChatRequest(Conversation, SharedFields):
         }
     )
 
-    max_completion_tokens: int | None = Field(
+    max_completion_tokens: PositiveMaxTokens = Field(
         None,
-        ge=1,
-        le=limits.INT64,
         validation_alias=AliasChoices("max_completion_tokens", "max_tokens", "max_new_tokens"),
     )
     """Also `max_tokens` or `max_new_tokens`. Default: until the model or its context ends."""
-    logprobs: bool = False
+    logprobs: Annotated[bool | TopLogprobs, should_be("true, false or a count up to 20")] = False
+    """A count, as in text completions, stands for `top_logprobs`."""
     top_logprobs: TopLogprobs = 0
     modalities: tuple[Any, ...] = ()
     """Only `text`."""
@@ -150,9 +149,10 @@ class ChatRequest(Conversation, SharedFields):
         chat = self.chat()
         if self.best_of > self.n and chat.tools and chat.tool_choice != "none":
             raise unsupported("best_of", "it with tools, as a call has no logprobs to rank it by")
+        count = 0 if isinstance(self.logprobs, bool) else self.logprobs
         return replace(
             self.request_for(chat, defaults, self.max_completion_tokens),
-            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
+            logprobs=(self.top_logprobs or count) if self.logprobs or self.top_logprobs else None,
         )
 
     def _refuse_unsupported(self) -> None:

@@ -10,11 +10,11 @@ from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field
 from colab_llm.api.dialects.openai.answer import Answer, ChoicePart
 from colab_llm.api.dialects.openai.fields import SharedFields
 from colab_llm.api.fields.logprobs import best_by_text, logprob
-from colab_llm.api.fields.sampling import Index, TopLogprobs
+from colab_llm.api.fields.sampling import Index, MaxTokens, TopLogprobs
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import JsonRoute, should_be
 from colab_llm.api.http.streaming import Json
-from colab_llm.backends.base import Backend
+from colab_llm.backends.base import Inference
 from colab_llm.backends.merge import generate_all
 from colab_llm.errors import RequestError
 from colab_llm.generation import Request, Sampling
@@ -36,9 +36,7 @@ class CompletionRequest(SharedFields):
     )
 
     prompt: _Prompt
-    max_tokens: int = Field(
-        16, ge=0, le=limits.INT64, validation_alias=AliasChoices("max_tokens", "max_new_tokens")
-    )
+    max_tokens: MaxTokens = Field(16, validation_alias=AliasChoices("max_tokens", "max_new_tokens"))
     """Also `max_new_tokens`. 0, with `echo` and `logprobs`, scores the prompt."""
     logprobs: Annotated[TopLogprobs | None, _FalseIsUnset] = None
 
@@ -77,7 +75,7 @@ class CompletionAnswer(Answer):
         return {"text": part.text, "logprobs": scores}
 
 
-def routes(backend: Backend) -> APIRouter:
+def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["OpenAI"], route_class=JsonRoute)
 
     @router.post("/v1/completions")

@@ -1,6 +1,5 @@
 """POST /v1/embeddings."""
 
-import asyncio
 import base64
 import math
 import struct
@@ -13,7 +12,8 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import Body, JsonRoute
 from colab_llm.api.http.streaming import Json, JsonReply
-from colab_llm.backends.base import Embedder, Embeddings
+from colab_llm.backends.base import EmbeddingInference, Embeddings
+from colab_llm.concurrency import on_thread
 from colab_llm.errors import RequestError
 
 
@@ -64,7 +64,7 @@ def _shortened(vector: list[float], size: int) -> list[float]:
     return [value * scale for value in vector[:size]]
 
 
-def routes(embedder: Embedder | None) -> APIRouter:
+def routes(embedder: EmbeddingInference | None) -> APIRouter:
     router = APIRouter(tags=["OpenAI"], route_class=JsonRoute)
 
     @router.post("/v1/embeddings")
@@ -82,7 +82,7 @@ def routes(embedder: Embedder | None) -> APIRouter:
 
         async def whole(results: AsyncIterator[Embeddings]) -> Json:
             vectors, tokens = await anext(results)
-            data = await asyncio.to_thread(list, map(body.entry, range(len(vectors)), vectors))
+            data = await on_thread(list, map(body.entry, range(len(vectors)), vectors))
             usage = {"prompt_tokens": tokens, "total_tokens": tokens}
             return {"object": "list", "model": embedder.name, "data": data, "usage": usage}
 

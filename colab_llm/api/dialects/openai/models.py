@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from colab_llm.backends.base import Backend
+from colab_llm.backends.base import Inference
 
 
 class Model(BaseModel):
@@ -21,7 +21,7 @@ class ModelList(BaseModel):
     data: list[Model]
 
 
-def routes(backend: Backend) -> APIRouter:
+def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
     def loaded() -> Model:

@@ -32,7 +32,7 @@ class ResponseAnswer:
         self._body, self._history, self._store = body, history, store
         self._id = f"resp_{uuid.uuid4().hex}"
         self._numbers = itertools.count()
-        self._offers = {offer.tool.name: offer for offer in body.offered(history)}
+        self._offers = {offer.tool.name: offer for offer in history.offered}
         self._response: Json = {
             "id": self._id,
             "object": "response",

@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from colab_llm.api.dialects.responses.store import Store
 from colab_llm.api.dialects.responses.tools import SEARCH, OfferedTool, offers, qualified
-from colab_llm.api.fields.content import Content, text_of
+from colab_llm.api.fields.content import Content, content_of, result_as_content
 from colab_llm.api.fields.schemas import FINITE, as_json
 from colab_llm.api.fields.tools import SOME_TOOLS
 from colab_llm.api.http.bodies import Body, should_be, unsupported
@@ -37,7 +37,7 @@ class Item(Body):
     name: str = ""
     arguments: Annotated[str | dict[str, Any], FINITE, should_be("a string or an object")] = ""
     input: str = ""
-    output: Content = ""
+    output: Annotated[Content, BeforeValidator(result_as_content)] = ""
     tools: Annotated[list[OfferedTool], SOME_TOOLS] = Field([])
 
     def piece(self, store: Store, param: str) -> Message:
@@ -46,10 +46,10 @@ class Item(Body):
                 if self.role is None:
                     raise RequestError(f"{param}.role: Field required.", f"{param}.role")
                 role = "system" if self.role == "developer" else self.role
-                return Message(role, text_of(self.content, f"{param}.content"))
+                return Message(role, content_of(self.content, f"{param}.content"))
             case "reasoning":
-                thinking = text_of(self.content or self.summary, f"{param}.content")
-                return Message("assistant", "", reasoning=thinking)
+                thinking = content_of(self.content or self.summary, f"{param}.content")
+                return Message("assistant", "", reasoning=Message("assistant", thinking).text)
             case "function_call":
                 return self._call(self.name, self.arguments)
             case "custom_tool_call":
@@ -61,8 +61,8 @@ class Item(Body):
                 text = f"These tools can now be called: {names}." if names else "No tool was found."
                 return Message("tool", text, answers=self.call_id)
             case "function_call_output" | "custom_tool_call_output":
-                text = text_of(self.output, f"{param}.output")
-                return Message("tool", text, answers=self.call_id)
+                output = content_of(self.output, f"{param}.output")
+                return Message("tool", output, answers=self.call_id)
             case "item_reference":
                 return self._referred(store, param)
         raise unsupported(param, "items of this type")

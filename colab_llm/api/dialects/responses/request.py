@@ -10,10 +10,10 @@ from colab_llm.api.dialects.responses.items import FORGOTTEN, Item
 from colab_llm.api.dialects.responses.store import Store
 from colab_llm.api.dialects.responses.tools import Offer, OfferedTool, offers
 from colab_llm.api.fields.content import as_turns
-from colab_llm.api.fields.sampling import Options, TopLogprobs
+from colab_llm.api.fields.sampling import Options, PositiveMaxTokens, TopLogprobs
 from colab_llm.api.fields.schemas import Format
 from colab_llm.api.fields.thinking import Effort, TemplateOptions, chat_of
-from colab_llm.api.fields.tools import SOME_TOOLS, Mode, with_tools
+from colab_llm.api.fields.tools import SOME_TOOLS, ToolChoice, with_tools
 from colab_llm.api.http import limits
 from colab_llm.api.http.bodies import FAIL_FAST, Body, should_be, unsupported
 from colab_llm.errors import RequestError
@@ -25,17 +25,7 @@ _Metadata = Annotated[dict[str, str], FAIL_FAST, should_be("an object of strings
 class History(NamedTuple):
     pieces: tuple[Message, ...]  # one for each item
     added: tuple[Offer, ...]  # the tools that items have brought
-
-
-class NamedResponseTool(Body):
-    type: Literal["function", "custom"] = "function"
-    name: str
-
-
-class AllowedResponseTools(Body):
-    type: Literal["allowed_tools"]
-    mode: Mode = "auto"
-    tools: Annotated[list[NamedResponseTool], SOME_TOOLS]
+    offered: tuple[Offer, ...]  # those, and the request's own
 
 
 class NamedFormat(Format):
@@ -70,12 +60,9 @@ class ResponseRequest(Options):
     store: bool = True
     """Keep the response in memory, for this key alone."""
     stream: bool = False
-    max_output_tokens: int | None = Field(None, ge=1, le=limits.INT64)
+    max_output_tokens: PositiveMaxTokens = None
     tools: Annotated[list[OfferedTool], SOME_TOOLS] = Field([])
-    tool_choice: Annotated[
-        Mode | NamedResponseTool | AllowedResponseTools,
-        should_be('"auto", "none", "required", a named function or allowed_tools'),
-    ] = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -94,7 +81,8 @@ class ResponseRequest(Options):
         for name in ("background", "conversation", "prompt"):
             if getattr(self, name):
                 raise unsupported(name)
-        earlier, added = History((), ())
+        earlier: tuple[Message, ...] = ()
+        added: tuple[Offer, ...] = ()
         if self.previous_response_id:
             if not (previous := store.get(self.previous_response_id)):
                 raise RequestError(
@@ -112,27 +100,21 @@ class ResponseRequest(Options):
             for index, item in enumerate(self.input)
             if item.type != "additional_tools"
         )
-        return History((*earlier, *said), added)
+        return History((*earlier, *said), added, self._offered(added))
 
-    def offered(self, history: History) -> list[Offer]:
+    def _offered(self, added: tuple[Offer, ...]) -> tuple[Offer, ...]:
         """A search may find a tool twice, or one that `tools` has too: the latest stays."""
-        added = {offer.tool.name: offer for offer in history.added}
-        own = (offer for offer in offers(self.tools) if offer.tool.name not in added)
-        return [*own, *added.values()]
+        by_name = {offer.tool.name: offer for offer in added}
+        own = (offer for offer in offers(self.tools) if offer.tool.name not in by_name)
+        return (*own, *by_name.values())
 
     def chat(self, history: History) -> Chat:
         opening = [Message("system", self.instructions)] if self.instructions else []
         if not (messages := opening + as_turns(history.pieces)):
             raise RequestError("input: It has only tools. Add a message.", "input")
         chat = chat_of(messages, self.reasoning.effort, self.chat_template_kwargs)
-        tools = (offer.tool for offer in self.offered(history))
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, NamedResponseTool):
-            return with_tools(chat, tools, "required", parallel, named=choice.name)
-        if isinstance(choice, AllowedResponseTools):
-            names = [each.name for each in choice.tools]
-            return with_tools(chat, tools, choice.mode, parallel, allowed=names)
-        return with_tools(chat, tools, choice, parallel)
+        tools = (offer.tool for offer in history.offered)
+        return with_tools(chat, tools, self.tool_choice, self.parallel_tool_calls)
 
     def request(self, history: History, defaults: Sampling) -> Request:
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include

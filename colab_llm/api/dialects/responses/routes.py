@@ -1,6 +1,5 @@
 """The routes under /v1/responses."""
 
-import asyncio
 from collections.abc import Sequence
 
 from fastapi import APIRouter, HTTPException, Response
@@ -11,12 +10,13 @@ from colab_llm.api.dialects.responses.request import ResponseRequest
 from colab_llm.api.dialects.responses.store import Store, Stored
 from colab_llm.api.http.bodies import JsonRoute, unsupported
 from colab_llm.api.http.streaming import Json, JsonReply, SseReply
-from colab_llm.backends.base import Backend
+from colab_llm.backends.base import Inference
+from colab_llm.concurrency import on_thread
 from colab_llm.errors import ContextLengthError
 from colab_llm.generation import Message
 
 
-def routes(backend: Backend) -> APIRouter:
+def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["OpenAI"], route_class=JsonRoute)
     store = Store()
 
@@ -24,9 +24,9 @@ def routes(backend: Backend) -> APIRouter:
     async def create_response(body: ResponseRequest) -> Response:
         """OpenAI's response, or with `stream` its events."""
         model = backend.model
-        history = await asyncio.to_thread(body.history, store)
+        history = await on_thread(body.history, store)
         while True:
-            request = await asyncio.to_thread(body.request, history, model.sampling)
+            request = await on_thread(body.request, history, model.sampling)
             try:
                 events = await backend.generate(request)
                 break
@@ -42,7 +42,7 @@ def routes(backend: Backend) -> APIRouter:
     @router.post("/v1/responses/input_tokens")
     async def count_input_tokens(body: ResponseRequest) -> Json:
         """The size of the prompt that this request makes."""
-        chat = await asyncio.to_thread(lambda: body.chat(body.history(store)))
+        chat = await on_thread(lambda: body.chat(body.history(store)))
         count = len(await backend.tokenize(chat))
         return {"object": "response.input_tokens", "input_tokens": count}
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, model_validator
 
 from colab_llm.api.fields.schemas import BOUNDED, object_in
-from colab_llm.api.fields.tools import SOME_TOOLS, Function
+from colab_llm.api.fields.tools import SOME_TOOLS, Function, flattened
 from colab_llm.api.http.bodies import Body
 from colab_llm.api.http.streaming import Json
 from colab_llm.generation import Tool
@@ -35,6 +35,8 @@ class SingleTool(Function):
     type: str = "function"
     """`function`, or `custom` for a tool that takes one text."""
     format: InputFormat | None = Field(None, exclude_if=_unset)
+
+    _in_either_form = model_validator(mode="before")(flattened)
 
     @classmethod
     def accepts(cls, given: dict[str, object]) -> bool:

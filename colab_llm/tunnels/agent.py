@@ -1,4 +1,4 @@
-"""A tunnel program as a child process: given one secret, heard without it, and asked by HTTP."""
+"""A provider's agent as a child process: given one secret, heard without it, and asked by HTTP."""
 
 import asyncio
 import contextlib
@@ -14,20 +14,19 @@ from typing import TypeVar
 import httpx
 
 from colab_llm.processes import child
+from colab_llm.processes.environment import inherited
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
-# Beside secrets, two of cloudflared's own settings are withheld. A name turns a quick tunnel into
-# another kind, and a log level either hides the line that we wait for or logs clients' keys.
-_WITHHELD = re.compile(
-    r"TOKEN|KEY|SECRET|PASSW|CREDENTIAL|^COLAB_LLM_|^TUNNEL_(NAME|.*LOGLEVEL)$", re.IGNORECASE
-)
+# Two of cloudflared's own settings. A name turns a quick tunnel into another kind, and a log level
+# either hides the line that we wait for or logs clients' keys.
+_WITHHELD = re.compile(r"TUNNEL_(NAME|.*LOGLEVEL)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Child(child.Child):
+class Agent(child.Child):
     """A running program and its local HTTP API."""
 
     _transport: httpx.AsyncHTTPTransport
@@ -69,12 +68,13 @@ async def running(
     hear: Callable[[str], None],
     token: str | None,
     variables: Mapping[str, str] | None = None,
-) -> AsyncIterator[Child]:
+) -> AsyncIterator[Agent]:
     """Run `command(path of a private file that holds config)` for the length of the block.
 
     Each line of output goes to the log and to `hear`, with `token` taken out.
     """
-    inherited = {name: value for name, value in os.environ.items() if not _WITHHELD.search(name)}
+    harmless = inherited(any_secrets=False).items()
+    environment = {name: value for name, value in harmless if not _WITHHELD.fullmatch(name)}
     async with contextlib.AsyncExitStack() as stack:
         # The first transport imports httpcore, which is too slow for the loop. It only ever
         # speaks plain HTTP to loopback, so it need not load certificates.
@@ -93,6 +93,6 @@ async def running(
             log.info("%s: %s", Path(arguments[0]).name, line)
             hear(line)
 
-        environment = {**inherited, **(variables or {})}
+        environment |= variables or {}
         async with child.running(arguments, environment, heard, [config_path]) as started:
-            yield Child(started.process, started.heard, transport)
+            yield Agent(started.process, started.heard, transport)

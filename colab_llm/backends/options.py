@@ -3,18 +3,18 @@
 from typing import Literal
 
 from colab_llm.errors import SettingsError
-from colab_llm.settings import Settings, flag
+from colab_llm.settings import ModelSettings, flag
 
-Engine = Literal["ours", "llama", "vllm", "upstream"]
+EngineKind = Literal["ours", "llama", "vllm", "upstream"]
 
-_NAMES: dict[Engine, str] = {
+_NAMES: dict[EngineKind, str] = {
     "ours": "our own engine",
     "llama": "a GGUF model",
     "vllm": "--engine vllm",
     "upstream": "--upstream",
 }
 # Options that are not here apply to all. A program's path is kept for a later change of model.
-_APPLY_TO: dict[tuple[Engine, ...], tuple[str, ...]] = {
+_APPLY_TO: dict[tuple[EngineKind, ...], tuple[str, ...]] = {
     ("ours",): (
         *("model_basename", "model_type", "quantize", "dola_layers", "kernels"),
         *("draft_model", "replicas"),
@@ -28,11 +28,13 @@ _APPLY_TO: dict[tuple[Engine, ...], tuple[str, ...]] = {
 }
 
 
-def refuse_foreign_options(settings: Settings, *possible: Engine) -> None:
+def refuse_foreign_options(settings: ModelSettings, *possible: EngineKind) -> None:
     """Raises SettingsError for an option that none of the `possible` engines would honour."""
     for engines, names in _APPLY_TO.items():
-        for name in () if set(engines) & set(possible) else names:
-            if getattr(settings, name) != Settings.model_fields[name].default:
+        if set(engines) & set(possible):
+            continue
+        for name in names:
+            if getattr(settings, name) != ModelSettings.model_fields[name].default:
                 variable = " (GPU_LAYERS)" if name == "gpu_layers" else ""
                 theirs = " or ".join(_NAMES[engine] for engine in engines)
                 raise SettingsError(
