@@ -5,7 +5,7 @@ import filecmp
 from colab_llm.errors import SettingsError
 from colab_llm.hub.listing import Source
 from colab_llm.model.tokenizer import read_tokenizer
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 _OF_THE_SERVED_MODEL = (
     *("revision", "model_basename", "model_type", "model_file"),
@@ -14,8 +14,8 @@ _OF_THE_SERVED_MODEL = (
 SHARED_TOKENS = 0.95  # of the smaller vocabulary: editions of a family add control tokens
 
 
-def draft_settings(settings: Settings) -> Settings:
-    own = {name: Settings.model_fields[name].default for name in _OF_THE_SERVED_MODEL}
+def draft_settings(settings: ModelSettings) -> ModelSettings:
+    own = {name: ModelSettings.model_fields[name].default for name in _OF_THE_SERVED_MODEL}
     return settings.model_copy(update=own)
 
 

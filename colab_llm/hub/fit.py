@@ -13,7 +13,7 @@ from colab_llm.hub.footprint import Footprint
 from colab_llm.hub.gpus import GPUS, NamedGpu
 from colab_llm.kernels.device import Device
 from colab_llm.model.config import cache_bytes
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 LEAST_CONTEXT = 2048  # a model fits if it has this much, unless the owner asks for another
 WORKING_BYTES = 800_000_000  # a step's activations, logits and graphs. The start measures them
@@ -28,7 +28,7 @@ def gigabytes(size: int) -> str:
 class Fit:
     """One model on one device. Every figure is an estimate."""
 
-    settings: Settings
+    settings: ModelSettings
     config: PreTrainedConfig
     footprint: Footprint
     limit: int  # the context, were memory no object

@@ -18,7 +18,7 @@ from colab_llm.model import files
 from colab_llm.model.config import context_limit, read_config, ropes
 from colab_llm.model.quantization import reader_for
 from colab_llm.model.quantization.reader import Reader
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 ROOMY_CONTEXT = 8192  # a branch with more bits is not worth a context shorter than this
 
@@ -64,7 +64,7 @@ class Plan:
 _Planner = Callable[[listing.Source], Plan]
 
 
-def plan_model(settings: Settings, device: Device, dtype: torch.dtype) -> Plan:
+def plan_model(settings: ModelSettings, device: Device, dtype: torch.dtype) -> Plan:
     """Downloads the small files alone. Raises ModelError if the model cannot be served."""
     source = listing.locate(settings.repo_id or device.default_model, settings.revision)
     plan = plan_source(source, settings, device, dtype)
@@ -76,7 +76,7 @@ def plan_model(settings: Settings, device: Device, dtype: torch.dtype) -> Plan:
 
 
 def plan_source(
-    source: listing.Source, settings: Settings, device: Device, dtype: torch.dtype
+    source: listing.Source, settings: ModelSettings, device: Device, dtype: torch.dtype
 ) -> Plan:
     draft = embedder = None
     if settings.draft_model:
@@ -127,7 +127,7 @@ def _about(option: str) -> Iterator[None]:
 
 def _plan(
     source: listing.Source,
-    settings: Settings,
+    settings: ModelSettings,
     device: Device,
     dtype: torch.dtype,
     draft: Plan | None,

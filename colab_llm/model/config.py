@@ -15,7 +15,7 @@ from colab_llm.kernels.blocks import BLOCK_SIZE, blocks_for
 from colab_llm.kernels.kv_cache import row_length
 from colab_llm.model.files import read_json
 from colab_llm.model.old_configs import modernised
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 UNSTATED_CONTEXT = 2048  # ALiBi and recurrent models have no limit, and some configs give none
 MOST_LAYERS = 1024
@@ -34,7 +34,7 @@ _FIRST_FALCON = {
 _OWN_CACHE = ("falcon", "mpt", "bloom", "gpt_neo", "gpt_oss")  # in float32, not in blocks
 
 
-def read_config(folder: Path, settings: Settings) -> PreTrainedConfig:
+def read_config(folder: Path, settings: ModelSettings) -> PreTrainedConfig:
     """The whole config, of which a multimodal model's text side is `get_text_config`."""
     fields = _cleaned(PreTrainedConfig._decode_special_floats(read_json(folder / "config.json")))
     family = fields.pop("model_type", None) or settings.model_type

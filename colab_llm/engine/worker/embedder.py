@@ -9,7 +9,7 @@ from colab_llm.engine.worker.link import Link
 from colab_llm.errors import ColabLLMError, ModelError, RequestError
 from colab_llm.hub.encoder import download_encoder
 from colab_llm.model import encoder
-from colab_llm.settings import Settings
+from colab_llm.settings import ModelSettings
 
 
 def work(link: Link) -> None:
@@ -27,7 +27,7 @@ def work(link: Link) -> None:
                 link.say(error)
 
 
-def _load(settings: Settings) -> encoder.Encoder:
+def _load(settings: ModelSettings) -> encoder.Encoder:
     name, trusted = str(settings.embedding_model), settings.trust_remote_code
     try:
         return encoder.Encoder(download_encoder(name, trusted, not settings.safetensor), trusted)

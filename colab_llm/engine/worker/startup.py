@@ -24,12 +24,16 @@ from colab_llm.kernels.device import Device, kernels_at
 from colab_llm.model.base import Model
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.loader import load_model
-from colab_llm.settings import Level, Settings
+from colab_llm.settings import Level, ModelSettings
 
 
 class Startup:
     def __init__(
-        self, settings: Settings, device: Device, level: Level, say: Callable[[FromEngine], None]
+        self,
+        settings: ModelSettings,
+        device: Device,
+        level: Level,
+        say: Callable[[FromEngine], None],
     ) -> None:
         self._settings, self._device, self._level, self._say = settings, device, level, say
         self._tests = self_tests.SelfTests(say)
