@@ -3,12 +3,13 @@
 import contextlib
 import hashlib
 import inspect
-import math
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -23,7 +24,8 @@ from colab_llm.chat.vocabulary import ControlTokens, Vocabulary
 from colab_llm.errors import RequestError, SettingsError
 from colab_llm.generation import EFFORTS, Chat, Message, Tool, ToolCall
 
-MAX_RENDER_SECONDS = 5.0  # of CPU. Gemma 4's template takes time by the square of the messages
+MAX_RENDER_SECONDS = 10.0  # of CPU. Gemma 4's template takes time by the square of the messages
+_MANY_MESSAGES = 512
 _HERE = "\ufdd1"  # a noncharacter, to find a message in a template's output
 _Apply = Callable[[Sequence[Message], Sequence[Tool]], str]
 _SERVERS_OWN = re.compile(r"messages|conversations|\w+_tokens?")
@@ -35,23 +37,6 @@ class RenderedChat:
     style: CallStyle  # that the model has been shown for its calls
     in_answer: bool  # the text ends inside the answer, which the client has begun
     in_thinking: bool  # it ends inside the thinking
-
-
-class _TooSlowError(Exception):
-    pass
-
-
-class _TimedTurn(dict[str, Any]):
-    """A message that stops a template which reads it past a deadline. Jinja has no time limit."""
-
-    def __init__(self, fields: Mapping[str, Any], deadline: float) -> None:
-        super().__init__(fields)
-        self._deadline = deadline
-
-    def __getitem__(self, key: str) -> Any:
-        if time.thread_time() > self._deadline:
-            raise _TooSlowError
-        return super().__getitem__(key)
 
 
 class ChatTemplate:
@@ -118,7 +103,8 @@ class ChatTemplate:
         cue = prefills_thinking or not prefill
         if not cue:
             messages.append(Message("assistant", _HERE))
-        text, style = self._first_that_renders(messages, tools, options, cue)
+        with _time_limit(len(messages)):
+            text, style = self._first_that_renders(messages, tools, options, cue)
         if prefills_thinking:
             is_closed = tags.close in prefill
             return RenderedChat(self._with_thinking(text, prefill), style, is_closed, not is_closed)
@@ -192,8 +178,7 @@ class ChatTemplate:
     def _first_that_renders(
         self, messages: list[Message], tools: Sequence[Tool], options: Mapping[str, Any], cue: bool
     ) -> tuple[str, CallStyle]:
-        deadline = time.thread_time() + MAX_RENDER_SECONDS
-        apply = partial(self._apply, options=options, cue=cue, deadline=deadline)
+        apply = partial(self._apply, options=options, cue=cue)
         for repaired, native in self._repairs(messages, tools):
             try:
                 shown = tools if native else ()
@@ -203,12 +188,6 @@ class ChatTemplate:
                     text = self._apply_with_text_first(apply, repaired, shown)
                 else:
                     text = apply(repaired, shown)
-            except _TooSlowError:
-                raise RequestError(
-                    f"The model's chat template takes more than {MAX_RENDER_SECONDS:g} s over "
-                    f"these {len(messages)} messages. Send fewer.",
-                    "messages",
-                ) from None
             except Exception:  # a template's own, which may quote the messages
                 continue
             if cue or _HERE in text:
@@ -266,14 +245,13 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
         cue: bool = True,
-        deadline: float = math.inf,
     ) -> str:
         definitions = [{"type": "function", "function": history.definition(t)} for t in tools]
         with_tools = tools or any(message.tool_calls for message in messages)
         short_ids = "[TOOL_CALLS]" in self._tool_source
         turns = _turns(messages, self._in_parts, short_ids, self._arguments_as_text)
         text: str = self._tokenizer.apply_chat_template(
-            [_TimedTurn(turn, deadline) for turn in self._controls.as_text(turns)],
+            self._controls.as_text(turns),
             tools=self._controls.as_text(definitions) or None,
             chat_template=self._tool_source if with_tools else self._source,
             add_generation_prompt=cue,
@@ -341,13 +319,40 @@ def choose_template(
     return None, (f"{lack}. To serve chats too, add --prompt-format.",)
 
 
+class _TooSlow(BaseException):
+    """Not an Exception, which would pass for the template's refusal of the messages."""
+
+
+@contextlib.contextmanager
+def _time_limit(messages: int) -> Iterator[None]:
+    """Jinja has none, so this thread is traced. That slows it, and a short chat needs no limit."""
+    deadline, calls = time.thread_time() + MAX_RENDER_SECONDS, count()
+
+    def on_call(*_: object) -> None:
+        if next(calls) % 1024 == 0 and time.thread_time() > deadline:
+            raise _TooSlow
+
+    earlier = sys.gettrace()
+    sys.settrace(on_call if messages > _MANY_MESSAGES else earlier)
+    try:
+        yield
+    except _TooSlow:
+        raise RequestError(
+            f"The model's chat template takes more than {MAX_RENDER_SECONDS:g} s over "
+            f"these {messages} messages. Send fewer.",
+            "messages",
+        ) from None
+    finally:
+        sys.settrace(earlier)
+
+
 def _loses_system(apply: _Apply, messages: list[Message], tools: Sequence[Tool]) -> bool:
     """Some templates drop a system message in silence: always, or in some places."""
-    if not (count := sum(m.role == "system" for m in messages)):
+    if not (systems := sum(m.role == "system" for m in messages)):
         return False
     outline = [replace(m, content=_HERE if m.role == "system" else "x") for m in messages]
     bare_tools = [Tool(tool.name, "", {}) for tool in tools[:1]]
-    return apply(outline, bare_tools).count(_HERE) < count
+    return apply(outline, bare_tools).count(_HERE) < systems
 
 
 def _turns(

@@ -99,10 +99,11 @@ def test_a_call_that_no_client_could_send_back_has_no_input(http, backend, argum
     assert reply["content"][0]["input"] == {}
 
 
-def test_a_malformed_call_passes_neither_for_its_first_fields_nor_for_an_empty_one(ask, backend):
+def test_a_malformed_call_passes_neither_for_its_first_fields_nor_for_an_empty_one(http, backend):
     arguments = f'{{"a": "print("{MALFORMED}hi")"}}'
     backend.script = [ToolCallDelta(0, 0, arguments, "c", "ping"), finish(reason="tool_calls")]
-    assert ask().content[0].input == {"INVALID_JSON": arguments}
+    reply = http.post("/v1/messages", json={"messages": HELLO}).json()
+    assert reply["content"][0]["input"] == {"INVALID_JSON": arguments}
 
 
 def test_a_stop_sequence_is_named(ask, backend):
