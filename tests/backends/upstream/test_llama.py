@@ -299,7 +299,7 @@ def test_a_killed_server_leaves_no_llama_server_tunnel_or_embedder(tmp_path):
     with Command(tmp_path, *options, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path)) as command:
         command.shown("Ready")
         listed = str([child.cmdline() for child in command.process.children()])
-        assert all(name in listed for name in ("llama-server", "cloudflared", "engine.embedding"))
+        assert all(name in listed for name in ("llama-server", "cloudflared", "worker.embedder"))
         command.end(9)
     hub.go_away()
 

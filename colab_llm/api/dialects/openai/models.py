@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from colab_llm.backends.base import Inference
 
 
-class Model(BaseModel):
+class ModelCard(BaseModel):
     id: str
     object: Literal["model"] = "model"
     created: int
@@ -18,15 +18,15 @@ class Model(BaseModel):
 
 class ModelList(BaseModel):
     object: Literal["list"] = "list"
-    data: list[Model]
+    data: list[ModelCard]
 
 
 def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
-    def loaded() -> Model:
+    def loaded() -> ModelCard:
         model = backend.model
-        return Model(id=model.name, created=model.created, max_model_len=model.context)
+        return ModelCard(id=model.name, created=model.created, max_model_len=model.context)
 
     @router.get("/v1/models")
     async def list_models() -> ModelList:
@@ -34,7 +34,7 @@ def routes(backend: Inference) -> APIRouter:
         return ModelList(data=[loaded()])
 
     @router.get("/v1/models/{name:path}")
-    async def retrieve_model(name: str) -> Model:
+    async def retrieve_model(name: str) -> ModelCard:
         """The loaded model, whatever the name."""
         return loaded()
 
