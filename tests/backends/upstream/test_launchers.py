@@ -146,7 +146,8 @@ async def test_an_old_file_is_known_by_its_first_bytes(tmp_path):
 @pytest.mark.once
 def test_replicas_answer_as_our_engine_does_and_one_may_die(tiny):
     def replicas():
-        return [p for p in psutil.Process().children() if is_alive(p.pid) and "-P" in p.cmdline()]
+        alive = (each for each in psutil.Process().children() if is_alive(each.pid))
+        return [each for each in alive if "serve(" in " ".join(each.cmdline())]
 
     with serve(tiny, replicas=2, device="cpu", dtype="float32", port=0, quiet=True) as server:
         wait_for(lambda: not any(note.startswith("Replica") for note in server.state.notes))
