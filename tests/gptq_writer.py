@@ -51,6 +51,7 @@ def write_gptq(model, folder, group=32, shuffle=False, suffix="_proj.weight"):
         else:
             saved[name] = weight.half()
     quantization = {"quant_method": "gptq", "bits": 4, "group_size": group, "desc_act": shuffle}
+    quantization["sym"] = False
     config = json.loads(model.config.to_json_string()) | {"quantization_config": quantization}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(saved, folder / "model.safetensors", {"format": "pt"})

@@ -11,17 +11,24 @@ from transformers import PreTrainedConfig
 
 from colab_llm.hub.footprint import Footprint
 from colab_llm.hub.gpus import GPUS, NamedGpu
+from colab_llm.kernels.blocks import MAX_SEQUENCES
 from colab_llm.kernels.device import Device
-from colab_llm.model.config import cache_bytes
+from colab_llm.model.cache_size import attention_shapes, cache_bytes, state_bytes
 from colab_llm.settings import ModelSettings
 
 LEAST_CONTEXT = 2048  # a model fits if it has this much, unless the owner asks for another
 WORKING_BYTES = 800_000_000  # a step's activations, logits and graphs. The start measures them
+PREFILL_BYTES = 450_000_000  # the part of that which is in use while a prefill gathers its keys
 RUNTIME_BYTES = 2_500_000_000  # of RAM, for Python, torch and CUDA's libraries
 
 
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e8 else f"{math.ceil(size / 1e6)} MB"
+
+
+def max_running(device: Device, free: int, state: int) -> int:
+    """What sequences keep beside their blocks may take a third of the cache's memory."""
+    return max(1, min(MAX_SEQUENCES, device.cache_bytes(free) // 3 // max(1, state)))
 
 
 @dataclass(frozen=True)
@@ -50,22 +57,31 @@ class Fit:
         return draft + (0 if self.device.is_gpu else self.embedder)
 
     @property
+    def working(self) -> int:
+        return self._working_at(self.context)
+
+    @property
     def taken(self) -> int:
-        return self.weights + self.beside + WORKING_BYTES
+        return self.weights + self.beside + self.working
+
+    @cached_property
+    def state(self) -> int:
+        """The recurrent state of all the sequences that may run at once."""
+        each = state_bytes(self.config)
+        return each * max_running(self.device, self.free - self.weights - self.beside, each)
 
     @property
     def room(self) -> int:
         """Bytes for the cache."""
-        room = self.device.cache_bytes(max(self.free - self.taken, 0))
-        cap = self.settings.cache_tokens
-        return min(room, self.cache_bytes(cap)) if cap else room
+        return self._room_at(self.context)
 
     @cached_property
     def context(self) -> int:
         """The longest that fits."""
-        if self.taken > self.free:
+        if self.weights + self.beside + WORKING_BYTES > self.free:
             return 0
-        return bisect_right(range(1, self.limit + 1), self.room, key=self.cache_bytes)
+        lengths = range(1, self.limit + 1)
+        return bisect_right(lengths, 0, key=lambda n: self.cache_bytes(n) - self._room_at(n))
 
     def cache_bytes(self, tokens: int) -> int:
         dtype = torch.uint8 if self.settings.kv_cache == "8bit" else self.dtype
@@ -79,12 +95,13 @@ class Fit:
     def rows(self) -> list[tuple[str, str]]:
         of = "" if self.context == self.limit else f" of the model's {self.limit:,}"
         beside_a_gpu = RUNTIME_BYTES + self.footprint.largest + self.embedder
-        ram = beside_a_gpu if self.device.is_gpu else self.taken + self.room
+        ram = beside_a_gpu if self.device.is_gpu else self.taken + self.state + self.room
         return [
             ("weights", gigabytes(self.weights)),
             *([("draft model", gigabytes(self.draft.weights))] if self.draft else []),
             *([("embedding model", f"{gigabytes(self.embedder)} of RAM")] if self.embedder else []),
-            ("working memory", gigabytes(WORKING_BYTES)),
+            ("working memory", gigabytes(self.working)),
+            *([("recurrent state", gigabytes(self.state))] if self.state else []),
             ("cache", gigabytes(self.room)),
             ("context", f"{self.context:,} tokens{of}"),
             ("RAM", gigabytes(ram)),
@@ -94,10 +111,10 @@ class Fit:
         tokens = self._wanted(LEAST_CONTEXT)
         packed = " at 4 bits" if self.quantize else ""
         others = f", the models beside it {gigabytes(self.beside)}" if self.beside else ""
-        cache = gigabytes(self.cache_bytes(tokens))
+        cache, steps = gigabytes(self.cache_bytes(tokens)), gigabytes(self.working + self.state)
         return (
             f"its weights take {gigabytes(self.weights)}{packed}{others} and its steps about "
-            f"{gigabytes(WORKING_BYTES)}, of {gigabytes(self.free)} free. A context of {tokens:,} "
+            f"{steps}, of {gigabytes(self.free)} free. A context of {tokens:,} "
             f"tokens needs {cache} of cache, and {gigabytes(self.room)} is left for that"
         )
 
@@ -119,6 +136,21 @@ class Fit:
                 yield "both of Kaggle's T4s, with --engine vllm"
         if larger := next((gpu for gpu in GPUS.values() if self._on(gpu).holds()), None):
             yield f"a GPU such as the {larger.name}"
+
+    def _working_at(self, context: int) -> int:
+        """A prefill gathers a layer's keys and values by an int64 index, and expands 8-bit ones."""
+        value_bytes = self.dtype.itemsize + (self.settings.kv_cache == "8bit")
+        gathered = 0
+        for each in attention_shapes(self.config):
+            rows = 2 * each.kv_heads * min(context, each.window or context)
+            gathered = max(gathered, rows * (each.size * value_bytes + 16))
+        return max(WORKING_BYTES, PREFILL_BYTES + gathered)
+
+    def _room_at(self, context: int) -> int:
+        left = self.free - self.weights - self.beside - self._working_at(context)
+        room = max(self.device.cache_bytes(max(left, 0)) - self.state, 0)
+        cap = self.settings.cache_tokens
+        return min(room, self.cache_bytes(cap)) if cap else room
 
     def _on(self, gpu: NamedGpu) -> "Fit":
         draft = self.draft and self.draft._on(gpu)

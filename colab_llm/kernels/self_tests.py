@@ -63,9 +63,9 @@ def check_linear(
     residual = torch.randn_like(want) if shape.residual else None
     want = want if residual is None else want + residual
     for tokens in token_counts:
-        for given in (x, x.float()) if shape.wide else (x,):
-            got = ours.project(given[:tokens], None if residual is None else residual[:tokens])
-            require_agreement("the quantized matmul", got, want[:tokens])
+        given = x[:tokens].float() if shape.wide else x[:tokens]
+        got = ours.project(given, None if residual is None else residual[:tokens])
+        require_agreement("the quantized matmul", got, want[:tokens])
 
 
 def random_weight(

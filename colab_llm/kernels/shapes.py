@@ -32,7 +32,7 @@ class LinearShape:
     bias: bool = False
     gated: bool = False
     residual: bool = False
-    wide: bool = False  # it may be given float32 too
+    wide: bool = False  # it is given float32
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,13 @@
 """A model's config.json, as transformers reads it, with the owner's options applied."""
 
-import copy
 import difflib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.blocks import BLOCK_SIZE, blocks_for
-from colab_llm.kernels.kv_cache import row_length
 from colab_llm.model.files import read_json
 from colab_llm.model.old_configs import modernised
 from colab_llm.settings import ModelSettings
@@ -31,7 +26,6 @@ _FIRST_FALCON = {
     "n_head_kv": "num_kv_heads",
     "n_layer": "num_hidden_layers",
 }
-_OWN_CACHE = ("falcon", "mpt", "bloom", "gpt_neo", "gpt_oss")  # in float32, not in blocks
 
 
 def read_config(folder: Path, settings: ModelSettings) -> PreTrainedConfig:
@@ -170,50 +164,3 @@ def context_limit(config: PreTrainedConfig, wanted: int | None) -> int:
         )
         raise ModelError(f"--max-seq-len is past this model's {reach} tokens. Lower it{hint}.")
     return wanted or trained
-
-
-def cache_bytes(config: PreTrainedConfig, tokens: int, dtype: torch.dtype) -> int:
-    """What the keys and values of one sequence take. `dtype` is uint8 for the 8-bit cache.
-
-    It goes by the config alone. The engine measures the loaded model, and its recurrent state too.
-    """
-    text = config.get_text_config(decoder=True)
-    if text.model_type in _OWN_CACHE or is_remote(config):
-        dtype = torch.float32
-    rows = (2 * heads * row_length(size, dtype) for heads, size in _key_shapes(text))
-    return sum(rows) * blocks_for(tokens) * BLOCK_SIZE * dtype.itemsize
-
-
-def _layer_config(text: Any, index: int, kind: str) -> Any:
-    if hasattr(text, "per_layer_config"):
-        return text.per_layer_config[index]
-    # Older transformers has none, and gives Gemma 4's global layers fields of their own.
-    layer = copy.copy(text)
-    if kind == "full_attention" and getattr(text, "global_head_dim", None):
-        layer.head_dim = text.global_head_dim
-        if text.attention_k_eq_v:
-            layer.num_key_value_heads = text.num_global_key_value_heads
-    return layer
-
-
-def _key_shapes(text: Any) -> Iterator[tuple[int, int]]:
-    """The KV heads and their size, for each layer that stores keys."""
-    storing = getattr(text, "num_hidden_layers", 0) - (
-        getattr(text, "num_kv_shared_layers", 0) or 0
-    )
-    kinds = getattr(text, "layer_types", None) or ["attention"] * storing
-    for index, kind in enumerate(kinds[:storing]):
-        layer = _layer_config(text, index, kind)
-        heads = getattr(layer, "num_attention_heads", None)
-        if not heads or kind in ("linear_attention", "mamba", "conv", "mlp", "moe"):
-            continue
-        if size := getattr(layer, "qk_head_dim", None):  # latent attention, stored expanded
-            yield heads, size
-            continue
-        size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-        if getattr(layer, "new_decoder_architecture", False):  # Falcon repeats its keys first
-            yield heads, size
-        elif getattr(layer, "multi_query", False):
-            yield 1, size
-        else:
-            yield getattr(layer, "num_key_value_heads", None) or heads, size

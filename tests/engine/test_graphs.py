@@ -13,9 +13,9 @@ pytestmark = [pytest.mark.once, pytest.mark.kernels]
 TOLERANCE = 0.05  # of a log probability, between float16 and float32
 slow = pytest.mark.slow
 
+# AWQ goes through the whole server, in test_levels.py.
 ONE_OF_EACH_FORMAT = [
-    *("awq-gemm-qwen3", "gptq-4bit-g32-actorder-asym", "ct-w4a16", "bnb-nf4"),
-    *("fp8-block", "exl2", "exl3-mcg"),
+    *("gptq-4bit-g32-actorder-asym", "ct-w4a16", "bnb-nf4", "fp8-block", "exl2", "exl3-mcg"),
 ]
 
 
@@ -84,6 +84,17 @@ def test_a_model_of_each_path_serves_a_mixed_load_and_compiles_nothing_more(
     at_start = set(builds)
     assert_serves_a_mixed_load(engine, model)
     assert builds == at_start
+
+
+@slow
+def test_an_unfused_model_builds_no_matmul_that_serving_never_launches(gpu, builds, tmp_path):
+    gptq_model("gemma3_text", tmp_path)
+    engine, _ = start_on_gpu(tmp_path, "eager")
+    at_start = {build for build in builds if "matmul" in build[0]}
+    builds.clear()
+    for number, text in enumerate(prompts(1, 11, 35)):
+        run(engine, job(number, text, 1))
+    assert at_start and at_start <= builds
 
 
 @slow

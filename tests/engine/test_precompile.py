@@ -9,12 +9,17 @@ from colab_llm.engine.worker.startup import Startup
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
 from colab_llm.kernels.shapes import LinearShape, NormShape
-from colab_llm.model.layers.fused import FusedLayer
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
-from tests.model.tiny_models import random_model
+from tests.gptq_writer import write_gptq
+from tests.model.tiny_models import FAMILIES, random_model
 
 pytest.importorskip("triton")
+from colab_llm.kernels.triton.linear import TiledLinear
+
+
+def zeros(layer, x, residual=None):
+    return x.new_zeros(len(x), layer.outputs)
 
 
 @pytest.fixture
@@ -27,7 +32,7 @@ def tried(monkeypatch):
         asked[:] = [shape for shape in asked if not isinstance(shape, NormShape)]
 
     monkeypatch.setattr(self_tests.SelfTests, "run", note)
-    monkeypatch.setattr(FusedLayer, "widen_where_needed", lambda *_: None)  # it would compile
+    monkeypatch.setattr(TiledLinear, "project", zeros)  # so that nothing is compiled
 
     @torch.inference_mode()
     def start(folder, **options):
@@ -65,3 +70,16 @@ def test_so_it_is_for_a_model_that_is_packed_as_it_loads(tried, tmp_path):
 def test_exl2_is_compiled_with_its_matrices_both_joined_and_apart(tried):
     early, asked = tried(CHECKPOINTS / "exl2")
     assert early >= asked
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "qwen3_5_text", "starcoder2"])
+def test_unfused_families_compile_during_the_download_too(tried, tmp_path, family):
+    write_gptq(random_model(family, **FAMILIES[family][1]), tmp_path)
+    early, asked = tried(tmp_path)
+    assert early == asked
+
+
+def test_so_do_experts(tried, tmp_path):
+    random_model("qwen3_moe").save_pretrained(tmp_path)
+    early, asked = tried(tmp_path, quantize="4bit")
+    assert early == asked

@@ -74,6 +74,13 @@ def test_a_draw_is_the_same_alone_and_among_other_settings(sampler, logits):
     assert draw(sampler, logits, batch) == [draw(sampler, logits, [each])[0] for each in batch]
 
 
+def test_rows_that_are_filtered_a_few_at_a_time_draw_the_same(sampler, logits, monkeypatch):
+    batch = [sequence(each, seed=seed) for each in SETTINGS for seed in range(3)]
+    at_once = draw(sampler, logits, batch)
+    monkeypatch.setattr("colab_llm.engine.sampling.sampler.FILTERED_LOGITS", 2 * VOCABULARY)
+    assert draw(sampler, logits, batch) == at_once
+
+
 def test_a_draw_depends_on_seed_choice_and_position_and_nothing_else(sampler):
     def token(**how):
         return draw(sampler, torch.zeros(1, VOCABULARY), [sequence(Sampling(seed=0), **how)])[0]

@@ -21,7 +21,8 @@ pytest.importorskip("triton")
 from tests.simulated_t4.hollow import HollowT4, hollow_tensor
 
 pytestmark = [pytest.mark.once, pytest.mark.skipif(HAS_GPU, reason="it needs the simulated T4")]
-# By a part of the suggested repo's name. All are written as GPTQ, whatever their real format.
+slow = pytest.mark.slow
+# By a part of the suggested repo's name. The quantized ones are all written as GPTQ.
 SHAPES = {
     "Qwen3-8B": shapes.QWEN3_8B,
     "Qwen3-4B": shapes.QWEN3_4B,
@@ -58,9 +59,8 @@ def hollow_t4(monkeypatch):
 
 
 def written(shape, folder):
-    return shapes.folder_of(
-        shapes.repo(shape, (shape["hidden_size"] > 1000 and "gptq") or None), folder / "model"
-    )
+    method = None if shape is shapes.SMOLLM2 else "gptq"
+    return shapes.folder_of(shapes.repo(shape, method), folder / "model")
 
 
 def planned(folder, **options):
@@ -73,36 +73,23 @@ def test_each_suggested_model_has_a_shape_here():
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x == "Qwen3-8B" else pytest.mark.slow) for x in SHAPES]
+    ("name", "kv_cache"),
+    [
+        *(pytest.param(x, "auto", marks=() if x == "Qwen3-8B" else slow) for x in SHAPES),
+        pytest.param("Llama-3.1-8B", "8bit", marks=slow),
+    ],
 )
-def test_the_cache_is_as_large_as_planned_and_not_much_larger(hollow_t4, tmp_path, name):
+def test_the_cache_is_a_little_larger_than_planned(hollow_t4, tmp_path, name, kv_cache):
+    """The rest is for what a real GPU adds: cuBLAS's workspace, and kernels as they are loaded."""
     folder = written(SHAPES[name], tmp_path)
-    fit = planned(folder)
-    engine, ready = start_on_gpu(folder, cache_tokens=None)
-    cache = sum(layer.nbytes for layer in set(engine.runner.cache.pages))
-    print(
-        "\nRESULT",
-        name,
-        "room",
-        fit.room / 1e6,
-        "cache",
-        cache / 1e6,
-        fit.context,
-        ready.context,
-        "weights",
-        fit.weights / 1e6,
-        (hollow_t4.memory.allocated - cache) / 1e6,
-        "free",
-        fit.free / 1e6,
-        "working",
-        (fit.free - fit.weights - (cache + 64 * engine.runner.decoder.state_bytes) / 0.9) / 1e6,
-        engine.runner.decoder.state_bytes,
-    )
+    fit = planned(folder, kv_cache=kv_cache)
+    engine, ready = start_on_gpu(folder, cache_tokens=None, kv_cache=kv_cache)
+    cache = sum(layer.nbytes for layer in set(engine.runner.cache.layers))
     assert ready.context >= fit.context
-    assert fit.room <= cache < fit.room + 0.5e9
+    assert 0.1e9 < cache - fit.room < 0.7e9
 
 
-@pytest.mark.slow
+@slow
 def test_the_context_that_a_refusal_advises_is_served(hollow_t4, tmp_path):
     folder = written(shapes.GEMMA3_12B, tmp_path)
     hollow_t4.memory.total -= hollow_t4.memory.free - planned(folder).weights - 2_100_000_000

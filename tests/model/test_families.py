@@ -6,7 +6,7 @@ import torch
 from colab_llm.engine.decoding.dola import layer_inputs
 from colab_llm.errors import ModelError, SettingsError
 from colab_llm.kernels.blocks import Chunk
-from colab_llm.model.config import cache_bytes
+from colab_llm.model.cache_size import cache_bytes
 from tests.engine.drafting import assert_drafts_change_nothing
 from tests.local_engine import assert_follows, job, run, start, tokens
 from tests.model.tiny_models import (

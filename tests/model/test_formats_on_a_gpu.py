@@ -52,7 +52,8 @@ def test_each_decoder_at_the_shapes_of_a_7b(kind, bits, group):
         LinearShape((gate_up,), gated=True),
         LinearShape((down,), True, True, residual=True),
     ):
-        run_self_tests(kernels_at("eager", torch.float16), replace(variant, wide=True), DEVICE)
+        for wide in (False, True):
+            run_self_tests(kernels_at("eager", torch.float16), replace(variant, wide=wide), DEVICE)
 
 
 def assert_multiplies_like(weight, theirs):

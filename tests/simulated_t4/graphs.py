@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
+from tests.simulated_t4.cublas import like_cublas
 from tests.simulated_t4.memory import Block, block_of, storage_of, tensors_in
 
 
@@ -95,14 +96,16 @@ class _Recording(TorchDispatchMode):
         kwargs, graph = kwargs or {}, self._graph
         if torch.Tag.inplace_view in operation.tags:
             return operation(*args, **kwargs)
+        given = tensors_in([args, kwargs])
+        replayed = like_cublas(operation.overloadpacket.__name__, operation, given)
         if operation._schema.is_mutable:
             written = kwargs.get("out", args[0])
             if all(block_of(tensor) for tensor in tensors_in(written)):
-                graph.record(_call, operation, args, kwargs)
+                graph.record(_call, replayed, args, kwargs)
                 if not all(map(graph.owns, tensors_in(written))):
                     return written
             return operation(*args, **kwargs)
-        result, given = operation(*args, **kwargs), tensors_in([args, kwargs])
+        result = operation(*args, **kwargs)
         storages = [storage_of(tensor) for tensor in given]
         fresh = [t for t in tensors_in(result) if not any(storage_of(t) is s for s in storages)]
         if fresh and (not given or any(map(block_of, given))):
@@ -112,7 +115,7 @@ class _Recording(TorchDispatchMode):
             if "empty" in operation.__name__:
                 result.zero_()  # a valid index, for the operations that follow
             else:
-                graph.record(_call_into, operation, args, kwargs, tensors_in(result))
+                graph.record(_call_into, replayed, args, kwargs, tensors_in(result))
         return result
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
+from tests.simulated_t4.cublas import like_cublas
 from tests.simulated_t4.memory import block_of, spoil, storage_of, tensors_in
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -16,7 +17,6 @@ _METADATA |= {"view_as", "expand_as", "element_size", "is_floating_point", "stor
 _WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__contains__"}
 _WAITING |= {"__format__", "equal", "allclose", "nonzero", "argwhere", "masked_select"}
 _WAITING |= {"unique", "unique_consecutive", "bincount", "new_tensor"}
-_MATMULS = {"mm", "bmm", "matmul", "__matmul__", "linear"}
 _MIXED = "Expected all tensors to be on the same device, but found cuda:0 and cpu"
 
 
@@ -65,8 +65,7 @@ class CudaTensors(TorchFunctionMode):
         if not on_device:
             return function(*args, **kwargs)
         computes = self._t4.computes and not self._stream.capturing
-        if computes and name in _MATMULS and all(t.dtype == torch.half for t in given):
-            function = _in_float32(function)
+        function = like_cublas(name, function, given) if computes else function
         result = self._t4.run_operation(function, args, kwargs)
         if computes and "empty" in name and isinstance(result, Tensor):
             spoil(result)
@@ -146,13 +145,3 @@ def _pinned(tensor):
 def _cloning(function):
     """On the CPU `as_tensor` would share its argument's memory."""
     return lambda *args, **kwargs: function(*args, **kwargs).clone()
-
-
-def _in_float32(function):
-    """cuBLAS sums in float32 too, and CPUs are slow in float16."""
-
-    def call(*args, out=None, **kwargs):
-        result = function(*(x if x is None else x.float() for x in args), **kwargs)
-        return result.half() if out is None else out.copy_(result)
-
-    return call

@@ -20,6 +20,7 @@ from colab_llm.generation import Sampling
 
 OFFSETS = 1 << 22
 CANDIDATES = 256  # top-p looks at this many first, and at the rest only if they fall short
+FILTERED_LOGITS = 1 << 21  # at a time, since a filter over whole rows takes 50 bytes for each
 GREEDY_BELOW = 1e-4
 OVERFLOW = -1  # in place of a token, where the logits are not finite
 _TOO_FEW = -2
@@ -70,8 +71,16 @@ class Sampler:
                 own = logits if len(rows) == len(logits) else logits[index]
                 tokens[index] = draw(_Rows.of(own, [sequences[row] for row in rows]))
 
+        def redraw_filtered(rows: list[int]) -> None:
+            at_once = max(1, FILTERED_LOGITS // logits.shape[1])
+            for start in range(0, len(rows), at_once):
+                redraw(rows[start : start + at_once], self._among_all)
+
+        wide = [row for row in drawn if row not in narrow]
+        filtered = [row for row in wide if _is_filtered(sequences[row].job.sampling)]
         redraw(narrow, self._among_the_best)
-        redraw([row for row in drawn if row not in narrow], self._among_all)
+        redraw([row for row in wide if row not in filtered], self._among_all)
+        redraw_filtered(filtered)
         tokens = tokens.where(finite, OVERFLOW)
         fetched = fetch(tokens)
 
@@ -80,7 +89,7 @@ class Sampler:
             short = [row for row, token in enumerate(found) if token == _TOO_FEW]
             for row in short:
                 sequences[row].resampled = True
-            redraw(short, self._among_all)
+            redraw_filtered(short)
             return tokens.tolist() if short else found
 
         return Draw(tokens, read)
@@ -127,6 +136,11 @@ def _offset(sequence: Sequence) -> int:
 
 def _is_narrow(sampling: Sampling) -> bool:
     return sampling.top_k <= CANDIDATES if sampling.top_k else sampling.top_p < 1
+
+
+def _is_filtered(sampling: Sampling) -> bool:
+    """By one of the filters that take much memory, which min-p does not."""
+    return bool(sampling.top_k) or sampling.top_p < 1 or 0 < sampling.typical < 1
 
 
 def _past(probabilities: Tensor, mass: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from colab_llm.engine.cuda_graphs import SIZES
+from colab_llm.engine.cuda_graphs import SIZES, padded_size
 from colab_llm.engine.messages import Job, SelfTesting
 from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.sampling.sampler import Sampler
@@ -48,7 +48,11 @@ class SelfTests:
 
 
 def check_replay(runner: ModelRunner) -> None:
-    """Replays against eager steps, on input that the capture has not seen."""
+    """Replays against eager steps, on input that the capture has not seen.
+
+    The eager step is padded as the graph is. With fewer rows the kernels would sum in another
+    order, and a trained model in float16 can magnify that past the tolerance.
+    """
     vocabulary = runner.model.vocabulary
     for position, lengths in ((0, [1]), (1, [1]), (0, [5, 3, SIZES[1]])):
         chunks = [
@@ -56,7 +60,10 @@ def check_replay(runner: ModelRunner) -> None:
             for block, length in enumerate(lengths, NULL_BLOCK + 1)
         ]
         replayed = runner.hidden_states(chunks).clone()  # first, or it would find the cache filled
-        require_agreement("a graph replay", replayed, runner.hidden_states(chunks, eager=True))
+        tokens = sum(lengths)
+        padding = [Chunk([0], 0, [NULL_BLOCK])] * (padded_size(tokens) - tokens)
+        eager = runner.hidden_states(chunks + padding, eager=True)
+        require_agreement("a graph replay", replayed, eager[:tokens])
 
 
 def run_largest_step(runner: ModelRunner, sampler: Sampler, chunk: int, context: int) -> None:

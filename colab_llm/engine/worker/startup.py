@@ -17,6 +17,7 @@ from colab_llm.engine.speculation.draft_model import DraftModelProposer
 from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.precompile import expected_shapes
 from colab_llm.errors import SettingsError
+from colab_llm.hub.fit import max_running
 from colab_llm.hub.plan import Plan, too_large
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, blocks_for
@@ -117,10 +118,8 @@ class Startup:
                 )
 
     def _max_running(self, model: Model) -> int:
-        """What sequences keep beside their blocks may take a third of the cache's memory."""
         self._release_memory()
-        room = self._device.cache_bytes(self._device.free_bytes()) // 3
-        return max(1, min(MAX_SEQUENCES, room // max(1, model.state_bytes)))
+        return max_running(self._device, self._device.free_bytes(), model.state_bytes)
 
     def _count_blocks(
         self, models: Sequence[Model], sampler: Sampler, context: int, running: int
@@ -136,9 +135,8 @@ class Startup:
             blocks = self._blocks_that_fit(models, running)
             del runners
             self._release_memory()
-        if not models[
-            0
-        ].supports_prefix_cache:  # no prefix is kept, and a recurrent model's blocks cost nothing
+        # No prefix is kept, and a recurrent model's blocks cost nothing.
+        if not models[0].supports_prefix_cache:
             blocks = min(blocks, running * blocks_for(context))
         return min(blocks, blocks_for(self._settings.cache_tokens or blocks * BLOCK_SIZE))
 

@@ -4,8 +4,6 @@ Each token names its own blocks and position, so one kernel and one CUDA graph s
 users and short prompts alike.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +13,7 @@ from colab_llm.kernels import blocks, kv_cache
 from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch
 from colab_llm.kernels.reference.attention import attend_spans
+from colab_llm.kernels.triton.matmul import multiprocessors
 from colab_llm.kernels.triton.ptx import exchange, half2, load16, mma, transpose
 
 BLOCK_SIZE = tl.constexpr(blocks.BLOCK_SIZE)
@@ -183,8 +182,8 @@ def _attend(
             q += (words[i] if j * 32 + 32 <= D else tl.where(column < D, words[i], 0),)
     zero = tl.zeros((32,), tl.float32)
     peak, mass, out = zero - 1e30, zero, (zero,) * (OWN * 8)
-    first = (oldest // BLOCK_SIZE + split) * BLOCK_SIZE
-    while first <= last:  # not range(): Triton 3.6's interpreter fails on one with NumPy 2.4
+    earliest = (oldest // BLOCK_SIZE + split) * BLOCK_SIZE
+    for first in range(earliest, last + 1, splits * BLOCK_SIZE):
         block = tl.load(table + first // BLOCK_SIZE).to(tl.int64)
         scores: tl.tuple = ()
         values: tl.tuple = ()
@@ -223,7 +222,6 @@ def _attend(
             c = mma(late, late, transpose(values[OWN * 4 + i]), c)
             updated += (c[0], c[1])
         out = updated
-        first += splits * BLOCK_SIZE
     mass += exchange(mass, 1)
     mass = tl.maximum(mass + exchange(mass, 2), 1e-30)
     part = (token * HEADS + head) * splits + split
@@ -272,7 +270,7 @@ def attend(
     if m:
         groups = kv_heads * triton.cdiv(heads // kv_heads, 8)
         slices = triton.cdiv(size, SLICE.value)
-        splits = count_splits(m * groups * slices, _processors(qkv.device))
+        splits = count_splits(m * groups * slices, multiprocessors(qkv.device))
         parts = qkv.new_empty(m, heads, splits, size, dtype=torch.float32)
         logsums = qkv.new_empty(m, heads, splits, dtype=torch.float32)
         _attend[splits * slices, groups, m](
@@ -291,9 +289,3 @@ def count_splits(warps: int, processors: int) -> int:
     At least 4, or one long context in a full batch would leave a single warp to end the step.
     """
     return min(MOST_SPLITS.value, max(4, processors * WARPS_AN_SM // warps))
-
-
-@functools.cache
-def _processors(device: torch.device) -> int:
-    on_gpu = device.type == "cuda"  # else it is Triton's interpreter
-    return torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 1

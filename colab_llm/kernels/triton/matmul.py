@@ -18,7 +18,6 @@ from colab_llm.kernels.triton.ptx import load16, mma
 from colab_llm.kernels.triton.tiles import STEP, Tiles
 
 WIDTHS = tl.constexpr(quantized.WIDTHS)
-T4_MULTIPROCESSORS = 40
 
 
 class Launch(NamedTuple):
@@ -46,8 +45,6 @@ def choose_launch(weight: Tiles, tokens: int, multiprocessors: int) -> Launch:
 
 @cache
 def multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":  # Triton's interpreter
-        return T4_MULTIPROCESSORS
     count: int = torch.cuda.get_device_properties(device).multi_processor_count
     return count
 
