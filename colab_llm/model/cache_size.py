@@ -51,7 +51,7 @@ def state_bytes(config: PreTrainedConfig) -> int:
     else:
         return 0
     layers = sum(kind in (*_RECURRENT, "hybrid") for kind in _layer_kinds(text))
-    return 4 * layers * (values * key_size + (2 * keys + values) * taps)
+    return int(4 * layers * (values * key_size + (2 * keys + values) * taps))
 
 
 def _layer_kinds(text: Any) -> list[str]:
