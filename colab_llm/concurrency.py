@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, TypeVarTuple
 from weakref import WeakKeyDictionary
@@ -32,6 +33,21 @@ async def together(
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in ended:
         task.result()
+
+
+async def on_daemon_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """For a call that may hang on the network, which must not hold up the program's exit."""
+    outcome = Future[T]()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*arguments))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 class FairSemaphore:

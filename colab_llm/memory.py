@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Memory:
-    """Of the model's device, in bytes. Pages of the cache count while a request holds them."""
+    """Of the model's device, in bytes. KV cache blocks count while a request holds them."""
 
     used: int
     total: int
     held_pages: int = 0
-    preemptions: int = 0  # since the engine started: times that a request had to give up its pages
+    preemptions: int = 0  # since the engine started

@@ -140,7 +140,8 @@ class _Options(BaseModel):
     @classmethod
     def parse(cls, **options: Any) -> Self:
         """Raises SettingsError, echoing no value."""
-        for name in options.keys() - cls.model_fields.keys():
+        if unknown := options.keys() - cls.model_fields.keys():
+            name = min(unknown)
             close = difflib.get_close_matches(name.lower(), cls.model_fields, 1)
             hint = f"Did you mean {flag(close[0])}?" if close else "--help lists the options."
             raise SettingsError(f"Unknown option {flag(name)}. {hint}")
@@ -334,8 +335,8 @@ def parse_duration(given: str | timedelta) -> timedelta:
 def api_base_url(pasted: str) -> str:
     """What stands before /chat/completions, from a URL as people paste it. Raises ValueError."""
     if "://" not in pasted:
-        is_local = re.match(r"([^/]+:\d+|localhost|[\d.]+)(/|$)", pasted)
-        pasted = ("http://" if is_local else "https://") + pasted
+        is_plain = re.match(r"([^/]+:\d+|localhost|127[\d.]+)(/|$)", pasted)
+        pasted = ("http://" if is_plain else "https://") + pasted
     try:
         url = urlsplit(pasted)
         has_address = url.hostname and url.port != 0

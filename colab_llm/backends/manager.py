@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from colab_llm.backends.base import Backend, ModelInfo, Status
 from colab_llm.backends.media import as_text
 from colab_llm.backends.resolve import list_model, open_backend, require_model, suggests_gguf
+from colab_llm.concurrency import on_daemon_thread
 from colab_llm.errors import BusyError, ColabLLMError, ModelError, NotReadyError, SettingsError
 from colab_llm.generation import Chat, Event, Request
 from colab_llm.memory import Memory
@@ -129,7 +130,7 @@ class ModelManager:
         try:
             settings = self._settings_for(repo_id, revision)
             self.target = settings.repo_id
-            backend = await asyncio.to_thread(self._checked_backend, settings)
+            backend = await on_daemon_thread(self._checked_backend, settings)
         except Exception as error:
             failure, self.target = self._not_switched(error), None
             raise failure from None
@@ -150,7 +151,7 @@ class ModelManager:
         if head_start := not suggests_gguf(settings):
             await self._load(self._backend)
         try:
-            listing = await asyncio.to_thread(list_model, settings, self._hub_token)
+            listing = await on_daemon_thread(list_model, settings, self._hub_token)
         except ModelError:
             if not head_start:
                 raise

@@ -15,11 +15,12 @@ def as_text(chat: Chat) -> Chat:
     """
     if all(isinstance(message.content, str) for message in chat.messages):
         return chat
-    for media in _asked_about(chat):
+    if asked_about := _asked_about(chat):
+        param = asked_about[0].param
         raise RequestError(
-            f"{media.param}: This server does not support images, audio or files other than "
+            f"{param}: This server does not support images, audio or files other than "
             "plain text. Send only text.",
-            media.param,
+            param,
         )
     messages = tuple(replace(message, content=message.text) for message in chat.messages)
     return replace(chat, messages=messages)

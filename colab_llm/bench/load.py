@@ -53,7 +53,7 @@ class Load:
     @classmethod
     def on(cls, endpoint: Endpoint) -> Self:
         """Finds out what the server takes, which also warms it up."""
-        # Greedy answers fall into loops, which speculation would guess.
+        # Greedy answers fall into loops, whose draft tokens would all be accepted.
         plain = replace(endpoint.with_a_model(), fields={"temperature": 1.0, **endpoint.fields})
         endpoint = replace(plain, fields={"ignore_eos": True, **plain.fields})
         try:

@@ -77,8 +77,10 @@ def _reached(
 
 
 def _refuse(names: set[str]) -> None:
-    for name in sorted(names):
-        raise SettingsError(f"{flag(name)} cannot apply to a server that is running. Drop it.")
+    if names:
+        raise SettingsError(
+            f"{flag(min(names))} cannot apply to a server that is running. Drop it."
+        )
 
 
 def _started(options: dict[str, Any]) -> Server:

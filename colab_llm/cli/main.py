@@ -95,8 +95,8 @@ def _run(words: list[str], options: dict[str, str]) -> int:
         )
     command = _COMMANDS[name]
     fields = {**Settings.model_fields, **command.options}
-    for option in options.keys() - fields.keys():
-        raise SettingsError(f"Unknown option {flag(option)}. {_hint(option, fields)}")
+    if unknown := sorted(options.keys() - fields.keys()):
+        raise SettingsError(f"Unknown option {flag(unknown[0])}. {_hint(unknown[0], fields)}")
     return command.run(options)
 
 
@@ -132,9 +132,9 @@ def parse(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
             fire.Fire(collect, arguments)
     except fire.core.FireExit:
         raise unreadable from None
-    for name in options.keys() & SECRETS:
+    if secrets := sorted(options.keys() & SECRETS):
         raise SettingsError(
-            f"A key on the command line is visible to all. Set COLAB_LLM_{name.upper()}."
+            f"A key on the command line is visible to all. Set COLAB_LLM_{secrets[0].upper()}."
         )
     for fields in (Settings.model_fields, *(command.options for command in _COMMANDS.values())):
         for name in options.keys() & fields.keys():

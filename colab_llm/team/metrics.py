@@ -49,10 +49,10 @@ class Metrics:
             now += [
                 _gauge("memory_used_bytes", "In use on the model's device.", memory.used),
                 _gauge("memory_total_bytes", "All of the model's device.", memory.total),
-                _gauge("held_pages", "Pages of the cache that requests hold.", memory.held_pages),
+                _gauge("held_pages", "KV cache blocks that requests hold.", memory.held_pages),
                 CounterMetricFamily(
                     "colab_llm_preemptions",
-                    "Times a request gave up its pages.",
+                    "Times that a request was preempted.",
                     memory.preemptions,
                 ),
             ]

@@ -87,6 +87,7 @@ class Team:
         with self._changing:
             self._reload()
             if not (keys := self._live_keys(name)):
+                self._commit()  # what the reload has brought
                 raise UnknownTeammateError("No teammate has that name.", "name")
             for key in keys:
                 self._store.revoke(key)
@@ -101,8 +102,10 @@ class Team:
     def refresh(self) -> None:
         """Follow other servers that share the store, and end the keys that have expired."""
         with self._changing:
+            before = dict(self._store.grants)
             self._reload()
-            self._commit()
+            if self._store.grants != before or self._save_error:
+                self._commit()
 
     def save_usage(self, more: Mapping[str, Totals]) -> None:
         """Usage that cannot be written is lost to later runs."""

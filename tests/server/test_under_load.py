@@ -6,7 +6,7 @@ import pytest
 from tests.clients import wait_for
 from tests.faults import SOUND, TOLD, engine_process, target
 
-pytestmark = [pytest.mark.once, pytest.mark.xdist_group("under_load")]
+pytestmark = pytest.mark.once
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from colab_llm.backends.base import Status
+from colab_llm.backends.upstream.client import connect
 from colab_llm.backends.upstream.fleet import Fleet
-from colab_llm.backends.upstream.link import connect
 from colab_llm.backends.upstream.peer import Peer
 from colab_llm.concurrency import together
 from colab_llm.errors import CrashError, SettingsError

@@ -16,7 +16,7 @@ from colab_llm.backends.upstream.formatting import Formatting, without_first_spa
 from colab_llm.backends.upstream.peer import Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.backends.upstream.remote import ASSUMED_CONTEXT
-from colab_llm.backends.upstream.turns import no_upstream
+from colab_llm.backends.upstream.slots import no_upstream
 from colab_llm.chat import formats
 from colab_llm.concurrency import CALLER, FairSemaphore
 from colab_llm.errors import BusyError, ColabLLMError
@@ -139,8 +139,9 @@ class UpstreamBackend:
     async def _answer(
         self, request: Request, echo: str | None, count: int
     ) -> AsyncGenerator[Event]:
-        for choice in range(request.n) if echo else ():
-            yield Text(choice, echo or "")
+        if echo:
+            for choice in range(request.n):
+                yield Text(choice, echo)
         if request.max_tokens == 0 and not request.echo:
             for choice in range(request.n):
                 yield Finish(choice, "length", Usage(count, 0))
@@ -163,9 +164,8 @@ class UpstreamBackend:
                     tried.append(peer)
                     # A lone server that gave no status may only have closed an idle connection.
                     no_status = isinstance(error, UpstreamError) and not error.status
-                    if begun or not (
-                        (no_status and len(tried) == 1) or set(turns.peers) - set(tried)
-                    ):
+                    may_retry = (no_status and len(tried) == 1) or set(turns.peers) - set(tried)
+                    if begun or not may_retry:
                         raise
 
 

@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pydantic import TypeAdapter, ValidationError
 
 from colab_llm.backends.base import Status
+from colab_llm.backends.upstream.client import UpstreamClient
 from colab_llm.backends.upstream.identify import identify, models
-from colab_llm.backends.upstream.link import UpstreamClient
 from colab_llm.backends.upstream.peer import Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
-from colab_llm.backends.upstream.turns import Turns
+from colab_llm.backends.upstream.slots import SlotScheduler
 from colab_llm.chat.formats import PromptFormat
 from colab_llm.generation import Sampling
+from colab_llm.processes.supervision import Outage
 from colab_llm.settings import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Facts:
 
 class Fleet:
     def __init__(self, settings: ModelSettings) -> None:
-        self.turns = Turns()
+        self.turns = SlotScheduler()
         self.has_served = False
         self.facts = Facts(context=settings.max_seq_len)
         self.troubles: dict[str, UpstreamError] = {}  # by name, of those that are away
@@ -100,6 +101,9 @@ class Fleet:
         with contextlib.suppress(UpstreamError, ValidationError):
             _, health = await link.call(f"{link.root}/health")
             told = TypeAdapter(Status).validate_json(health)
-            if told.stage in ("downloading", "loading", "warming up"):
+            if told.stage == "restarting":
+                why = "An engine behind this server failed, and is being started again."
+                self.facts.status = Status(told.stage, outage=Outage(why, why))
+            elif told.stage in ("downloading", "loading", "warming up"):
                 outage = self.facts.status.outage
                 self.facts.status = Status(told.stage, told.progress, outage=outage)

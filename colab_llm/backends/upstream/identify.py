@@ -4,8 +4,8 @@ import asyncio
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
+from colab_llm.backends.upstream.client import UpstreamClient
 from colab_llm.backends.upstream.extended import VLLM, ColabLLM, SGLang
-from colab_llm.backends.upstream.link import UpstreamClient
 from colab_llm.backends.upstream.llama import LlamaServer
 from colab_llm.backends.upstream.peer import Ollama, Peer
 from colab_llm.backends.upstream.refusals import UpstreamError

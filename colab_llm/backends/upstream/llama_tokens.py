@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
+from colab_llm.backends.upstream.client import UpstreamClient
 from colab_llm.backends.upstream.extended import Tokens
-from colab_llm.backends.upstream.link import UpstreamClient
 from colab_llm.errors import RequestError
 
 _LOOKS_LIKE_CONTROL = re.compile(rb"[<\[].+[>\]]")

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from colab_llm.backends.upstream import wire
 from colab_llm.backends.upstream.answer import events_of
-from colab_llm.backends.upstream.link import UpstreamClient
+from colab_llm.backends.upstream.client import UpstreamClient
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Event, Request, Sampling
 

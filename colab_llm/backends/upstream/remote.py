@@ -4,8 +4,8 @@ import asyncio
 import time
 from typing import NoReturn
 
+from colab_llm.backends.upstream.client import base_url, connect
 from colab_llm.backends.upstream.fleet import Fleet
-from colab_llm.backends.upstream.link import base_url, connect
 from colab_llm.backends.upstream.peer import Ollama, Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.concurrency import together

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from colab_llm.backends.upstream import remote
-from colab_llm.backends.upstream.link import base_url, connect
+from colab_llm.backends.upstream.client import base_url, connect
 from colab_llm.backends.upstream.payloads import Payloads
 from colab_llm.errors import BusyError, ContextLengthError, EngineError, RequestError, SettingsError
 from colab_llm.generation import (

@@ -162,5 +162,6 @@ class ChatRequest(Conversation, SharedFields):
             "echo": self.echo,
             "suffix": self.suffix,
         }
-        for name in filter(asked.get, asked):
-            raise unsupported(name, "it in a chat")
+        for name, is_asked in asked.items():
+            if is_asked:
+                raise unsupported(name, "it in a chat")

@@ -16,7 +16,7 @@ from colab_llm.backends.upstream.peer import Peer
 from colab_llm.errors import NotReadyError
 from colab_llm.generation import Request
 
-PREFILL_CHARACTERS = 8192  # of one caller's prompts that an upstream has yet to read: about a chunk
+PREFILL_CHARACTERS = 8192  # of one caller's prompts in prefill at an upstream: about a chunk
 FEW = 8  # requests, of a caller who may take the last slot
 SPARE_SECONDS = 0.1  # within which a few requests may turn out to be the start of many
 DOUBT_SECONDS = 5.0  # for which a server that failed a request is the last choice
@@ -24,20 +24,22 @@ _HOMES = 4096
 
 
 @dataclass(eq=False)
-class Turn:
+class SlotRequest:
     caller: str
     prefixes: list[int]
     is_follow_up: bool
-    unread: int  # characters, until the answer begins
+    in_prefill: int  # characters, until the answer begins
     tried: Collection[Peer]
     since: float = field(default_factory=time.monotonic)
     granted: asyncio.Future[Peer] = field(default_factory=asyncio.Future)
 
 
-class Turns:
+class SlotScheduler:
     def __init__(self) -> None:
-        self._running: dict[Peer, list[Turn]] = {}  # by live server, the longest unchosen first
-        self._waiting: dict[str, deque[Turn]] = {}  # by caller, the longest unserved first
+        self._running: dict[
+            Peer, list[SlotRequest]
+        ] = {}  # by live server, the longest unchosen first
+        self._waiting: dict[str, deque[SlotRequest]] = {}  # by caller, the longest unserved first
         self._homes: OrderedDict[int, Peer] = OrderedDict()  # by prefix
         self._failed_at: dict[Peer, float] = {}
 
@@ -61,10 +63,10 @@ class Turns:
             self._failed_at[peer] = time.monotonic()
 
     @contextlib.asynccontextmanager
-    async def turn(self, request: Request, tried: Collection[Peer]) -> AsyncIterator[Turn]:
+    async def turn(self, request: Request, tried: Collection[Peer]) -> AsyncIterator[SlotRequest]:
         """Wait for a slot, on a server not yet `tried` if there is one. Raises NotReadyError."""
         size = wire.size(request.prompt)
-        turn = Turn(request.caller, prefixes(request), is_follow_up(request), size, tried)
+        turn = SlotRequest(request.caller, prefixes(request), is_follow_up(request), size, tried)
         self._waiting.setdefault(turn.caller, deque()).append(turn)
         self._dispatch()
         again = asyncio.get_running_loop().call_later(SPARE_SECONDS * 1.1, self._dispatch)
@@ -80,13 +82,14 @@ class Turns:
                 self._running[turn.granted.result()].remove(turn)
             self._dispatch()
 
-    def begun(self, turn: Turn) -> None:
-        turn.unread = 0
+    def begun(self, turn: SlotRequest) -> None:
+        turn.in_prefill = 0
         self._dispatch()
 
     def _dispatch(self) -> None:
         while self._waiting and not self._running:
-            self._leave_queue(turn := next(iter(self._waiting.values()))[0])
+            turn = next(iter(self._waiting.values()))[0]
+            self._leave_queue(turn)
             turn.granted.set_exception(no_upstream())
         while self._waiting and self._grant_one():
             pass
@@ -94,8 +97,11 @@ class Turns:
     def _grant_one(self) -> bool:
         held = Counter(turn.caller for turns in self._running.values() for turn in turns)
         free = sum(peer.slots for peer in self._running) - held.total()
-        for caller in sorted(self._waiting, key=held.__getitem__) if free else ():
-            turn = (queue := self._waiting[caller])[0]
+        if not free:
+            return False
+        for caller in sorted(self._waiting, key=lambda caller: held[caller]):
+            queue = self._waiting[caller]
+            turn = queue[0]
             if free == 1 and held[caller]:  # the last slot is for whoever comes next
                 is_few = held[caller] + len(queue) <= FEW
                 if not is_few or time.monotonic() - turn.since < SPARE_SECONDS:
@@ -110,13 +116,15 @@ class Turns:
                 return True
         return False
 
-    def _peer_for(self, turn: Turn) -> Peer | None:
+    def _peer_for(self, turn: SlotRequest) -> Peer | None:
         home = next((self._homes[p] for p in reversed(turn.prefixes) if p in self._homes), None)
 
         def has_room(peer: Peer) -> bool:
-            unread = sum(each.unread for each in self._running[peer] if each.caller == turn.caller)
-            is_reading = unread and unread + turn.unread > PREFILL_CHARACTERS
-            return len(self._running[peer]) < peer.slots and not is_reading
+            in_prefill = sum(
+                each.in_prefill for each in self._running[peer] if each.caller == turn.caller
+            )
+            is_prefilling = in_prefill and in_prefill + turn.in_prefill > PREFILL_CHARACTERS
+            return len(self._running[peer]) < peer.slots and not is_prefilling
 
         def rank(peer: Peer) -> tuple[bool, bool, float, bool]:
             away = peer is not home
@@ -125,14 +133,14 @@ class Turns:
         fresh = [peer for peer in self._running if peer not in turn.tried] or self._running
         return min(filter(has_room, fresh), key=rank, default=None)
 
-    def _remember(self, turn: Turn, peer: Peer) -> None:
+    def _remember(self, turn: SlotRequest, peer: Peer) -> None:
         for prefix in (*turn.prefixes[:1], *turn.prefixes[-2:]):
             self._homes[prefix] = peer
             self._homes.move_to_end(prefix)
         while len(self._homes) > _HOMES:
             self._homes.popitem(last=False)
 
-    def _leave_queue(self, turn: Turn) -> None:
+    def _leave_queue(self, turn: SlotRequest) -> None:
         self._waiting[turn.caller].remove(turn)
         if not self._waiting[turn.caller]:
             del self._waiting[turn.caller]

@@ -17,8 +17,8 @@ from colab_llm.backends.upstream.fleet import Fleet
 from colab_llm.errors import ColabLLMError, EngineError, ModelError
 from colab_llm.hub import gguf, listing
 from colab_llm.settings import Settings
-from tests.backends.upstream import tiny_gguf
-from tests.backends.upstream.test_launchers import script
+from tests.backends.launchers import tiny_gguf
+from tests.backends.launchers.test_launchers import script
 from tests.tunnels.conftest import Site
 
 GB = 10**9

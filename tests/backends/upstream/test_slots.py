@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from colab_llm.backends.upstream import fleet, identify, turns
+from colab_llm.backends.upstream import fleet, identify, slots
 from colab_llm.backends.upstream.peer import Peer
-from colab_llm.backends.upstream.turns import Turns
+from colab_llm.backends.upstream.slots import SlotScheduler
 from colab_llm.errors import EngineError, NotReadyError
 from colab_llm.generation import Request, Text
 from tests.backends.upstream.stand_in import (
@@ -30,8 +30,8 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def _no_grace_runs_out(monkeypatch):
-    monkeypatch.setattr(turns, "SPARE_SECONDS", 3600)
-    monkeypatch.setattr(turns, "DOUBT_SECONDS", 3600)
+    monkeypatch.setattr(slots, "SPARE_SECONDS", 3600)
+    monkeypatch.setattr(slots, "DOUBT_SECONDS", 3600)
 
 
 def flood(backend, count, caller="heavy", padding=""):
@@ -71,7 +71,7 @@ async def test_two_heavy_keys_come_to_equal_shares_and_leave_a_slot():
 
 
 async def test_a_few_requests_may_fill_every_slot(monkeypatch):
-    monkeypatch.setattr(turns, "SPARE_SECONDS", 0.01)
+    monkeypatch.setattr(slots, "SPARE_SECONDS", 0.01)
     async with before(server := StandIn(), upstream_slots=8) as backend:
         server.script = LONG
         few = flood(backend, 8)
@@ -154,7 +154,12 @@ async def test_a_server_that_hangs_does_not_hold_its_streams_for_ever(monkeypatc
 @given(st.lists(st.tuples(st.sampled_from("aabbc-+x"), st.integers(0, 30)), max_size=60))
 def test_no_server_is_overfilled_and_no_slot_is_lost(steps):
     async def play():
-        turns, peers, held, tasks = Turns(), [Peer(None, "m", slots=n) for n in (1, 3)], [], []
+        turns, peers, held, tasks = (
+            SlotScheduler(),
+            [Peer(None, "m", slots=n) for n in (1, 3)],
+            [],
+            [],
+        )
 
         async def ask(caller, number):
             async with turns.turn(Request(str(number), caller=caller), ()) as turn:

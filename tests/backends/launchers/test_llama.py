@@ -13,8 +13,8 @@ import pytest
 
 from colab_llm import serve
 from colab_llm.errors import EngineError
-from tests.backends.upstream import tiny_gguf
-from tests.backends.upstream.tiny_gguf import ANSWER, CONTEXT, GREETING, ID, LOGPROBS
+from tests.backends.launchers import tiny_gguf
+from tests.backends.launchers.tiny_gguf import ANSWER, CONTEXT, GREETING, ID, LOGPROBS
 from tests.clients import wait_for
 from tests.command import Command
 from tests.hub.stand_in_hub import Hub
