@@ -4,14 +4,14 @@ import signal
 import sys
 
 
-def run_out(*_):
+def run_out(*_, **__):
     import torch
 
     raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB.")
 
 
 def arm(*_):
-    sys.modules["colab_llm.engine.chooser"].Chooser.run = run_out
+    sys.modules["colab_llm.engine.model_runner"].ModelRunner.hidden_states = run_out
 
 
 if "colab_llm.engine" in sys.orig_argv:
