@@ -47,13 +47,24 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """A part of a message that is not text."""
+    """A part of a message that is not text, as the client sent it. Backends get none."""
 
     kind: Literal["image", "audio", "file"]
     param: str = field(default="", compare=False)  # where the request has it, for errors
+    source: str = field(default="", repr=False)  # an image's URL or bare base64, not yet checked
 
 
-Part = str | Media
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A JPEG or PNG that has been checked, for a model that sees. It is upright and in RGB."""
+
+    data: bytes = field(repr=False, compare=False)
+    media_type: str
+    digest: bytes  # the SHA-256 of `data`
+    kind: Literal["image"] = "image"
+
+
+Part = str | Media | Image
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +78,10 @@ class Message:
     @property
     def parts(self) -> tuple[Part, ...]:
         return (self.content,) if isinstance(self.content, str) else self.content
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
 
     @property
     def text(self) -> str:

@@ -35,12 +35,20 @@ log = logging.getLogger(__name__)
 _DIALECTS = (models, chat, completions, responses, anthropic, helm, plain)
 _ERROR_SHAPES = {anthropic_errors.PATHS: anthropic_errors.error_body}
 _OPEN_PATHS = frozenset({"/docs", "/openapi.json", "/health", *page.OPEN_PATHS})
+_CHAT_PATHS = (
+    *("/v1/chat/", "/chat/", "/v1/responses", "/v1/messages"),
+    *("/api/chat", "/api/generate", "/tokenize"),
+)
 _APART = "sandbox allow-scripts allow-forms allow-downloads"  # in an origin of its own
 _GRACE_SECONDS = 0.5
 _BACKLOG = 2048  # connections that wait to be accepted
 
 
 def create_app(service: Service) -> FastAPI:
+    def takes_images(path: str) -> bool:
+        is_chat = path.startswith(_CHAT_PATHS)
+        return is_chat and service.models.status.stage == "ready" and service.models.model.sees
+
     app = _App(
         title="colab_llm",
         description="Press **Authorize** and paste the key to try a route.",
@@ -61,7 +69,7 @@ def create_app(service: Service) -> FastAPI:
             Middleware(RecordRequests, ledger=service.ledger),
             Middleware(ReportFailures, shapes=_ERROR_SHAPES),
             Middleware(KeyGuard, service=service, open_paths=_OPEN_PATHS),
-            Middleware(limits.BodyLimit, ledger=service.ledger),
+            Middleware(limits.BodyLimit, ledger=service.ledger, takes_images=takes_images),
         ],
     )
 

@@ -32,6 +32,7 @@ class Me(BaseModel):
     owner: bool
     model: str | None
     context: int | None
+    sees: bool  # the model takes images
     sampling: SamplingDefaults | None
     lacks: list[str]  # sampling fields that the engine refuses, for a server in front
     queue_place: int | None
@@ -71,6 +72,7 @@ def me_routes(service: Service) -> APIRouter:
             owner=member.is_owner,
             model=model.name if model else None,
             context=model.context if model else None,
+            sees=model.sees if model else False,
             sampling=SamplingDefaults.model_validate(model.sampling) if model else None,
             lacks=sorted(model.lacks) if model else [],
             queue_place=service.ledger.queue_place(member),

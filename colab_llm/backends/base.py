@@ -38,6 +38,7 @@ class ModelInfo:
     sampling: Sampling  # the defaults in the model's generation config
     created: int  # when it was loaded, in seconds since the epoch
     lacks: frozenset[str] = frozenset()  # fields of Sampling that this engine refuses
+    sees: bool = False  # a Chat may hold Images
 
 
 class Inference(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from colab_llm.backends.base import Backend, ModelInfo, Status
-from colab_llm.backends.media import as_text
+from colab_llm.backends.media import ImageReader, as_text
 from colab_llm.backends.resolve import list_model, open_backend, require_model, suggests_gguf
 from colab_llm.concurrency import on_daemon_thread
 from colab_llm.errors import BusyError, ColabLLMError, ModelError, NotReadyError, SettingsError
@@ -54,6 +54,7 @@ class ModelManager:
         self._outage: Outage | None = None
         self._switch: _Switch | None = None
         self._cancelled = False  # the switch to `target`
+        self._images = ImageReader()
 
     @property
     def status(self) -> Status:
@@ -78,11 +79,18 @@ class ModelManager:
 
     async def generate(self, request: Request) -> AsyncGenerator[Event]:
         if isinstance(request.prompt, Chat):
-            request = replace(request, prompt=as_text(request.prompt))
+            request = replace(request, prompt=await self._as_model_takes(request.prompt))
         return await self._serving.generate(request)
 
     async def tokenize(self, prompt: Chat | str) -> tuple[int, ...]:
-        return await self._serving.tokenize(as_text(prompt) if isinstance(prompt, Chat) else prompt)
+        if isinstance(prompt, Chat):
+            prompt = await self._as_model_takes(prompt)
+        return await self._serving.tokenize(prompt)
+
+    async def _as_model_takes(self, chat: Chat) -> Chat:
+        if self.model.sees:
+            chat = await self._images.with_images(chat)
+        return chat if self.model.sees else as_text(chat)  # it may have been switched meanwhile
 
     async def decode(self, tokens: Sequence[int]) -> str:
         return await self._serving.decode(tokens)

@@ -49,6 +49,7 @@ class ScriptedBackend:
 
     def reset(self):
         self.status = Status("ready", None, "torch")
+        self.info = MODEL
         self.script = greeting
         self.refusals = {}  # by prompt, what `generate` raises
         self.requests = []
@@ -61,7 +62,7 @@ class ScriptedBackend:
     def model(self):
         if self.status.stage != "ready":
             raise NotReadyError(f"The model is {self.status.stage}. Try again shortly.")
-        return MODEL
+        return self.info
 
     @property
     def request(self):

@@ -58,7 +58,7 @@ def test_me_tells_a_key_of_itself_even_while_the_model_loads(server, backend, ow
     assert (mine["model"], mine["context"], mine["sampling"]["top_k"]) == ("acme/tiny", 2048, 20)
     backend.status = Status("loading")
     with server.client(ana) as client:
-        known = {"name": "ana", "owner": False, "lacks": []}
+        known = {"name": "ana", "owner": False, "lacks": [], "sees": False}
         assert client.get("/me").json() == dict.fromkeys(mine) | known
 
 

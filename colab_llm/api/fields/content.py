@@ -39,14 +39,29 @@ def as_parts(given: object) -> object:
     return [{"text": each} if isinstance(each, str) else each for each in given]
 
 
+class ImageSource(Body):
+    """OpenAI's `image_url`, or Anthropic's `source`."""
+
+    url: str = ""
+    data: str = ""
+
+
 class TextField(Body):
     type: str = "text"
     text: str | None = None
+    image_url: ImageSource | str = ""
+    source: ImageSource | str = ""
+    data: str = ""
+    """An image's base64, as MCP tools give it."""
 
     def read(self, param: str) -> Iterator[Part]:
-        if self.type not in _TEXT_TYPES:
-            is_image = "image" in self.type or "screenshot" in self.type
-            yield Media("image" if is_image else "audio" if "audio" in self.type else "file", param)
+        if "image" in self.type or "screenshot" in self.type:
+            given = self.image_url or self.source or self.data
+            yield Media(
+                "image", param, given if isinstance(given, str) else given.url or given.data
+            )
+        elif self.type not in _TEXT_TYPES:
+            yield Media("audio" if "audio" in self.type else "file", param)
         elif self.text is None:
             raise RequestError(f"{param}: A part of text needs a `type` and a `text`.", param)
         else:
@@ -59,20 +74,21 @@ class AttachedFile(Body):
     filename: str = ""
     file_data: str = ""
 
-    def as_text(self) -> str | None:
+    def read_file(self, param: str) -> list[Part]:
         header, _, data = self.file_data.rpartition(",")
         media_type = header.removeprefix("data:").partition(";")[0]
         if media_type in ("", "application/octet-stream"):
             media_type = mimetypes.guess_type(self.filename)[0] or "text/plain"
-        return _decoded(data, media_type)
+        if text := _decoded(data, media_type):
+            return _titled(self.filename, [text])
+        return [_undecoded(data, media_type, param)]
 
 
-class DocumentSource(Body):
+class DocumentSource(ImageSource):
     """Anthropic's form of a file."""
 
     type: str = ""
     media_type: str = ""
-    data: str = ""
     content: str | Annotated[list[TextField], Field(fail_fast=True)] = ""
 
     def read(self, param: str) -> Iterator[Part]:
@@ -81,7 +97,9 @@ class DocumentSource(Body):
         elif self.type == "text":
             yield self.data
         else:
-            yield _decoded(self.data, self.media_type) or Media("file", param)
+            yield _decoded(self.data, self.media_type) or _undecoded(
+                self.data, self.media_type, param
+            )
 
 
 class PartField(TextField, AttachedFile):
@@ -95,9 +113,7 @@ class PartField(TextField, AttachedFile):
         if self.refusal is not None:
             yield self.refusal
         elif self.type in ("file", "input_file"):
-            file = self.file or self
-            text = file.as_text()
-            yield from _titled(file.filename, [text]) if text else [Media("file", param)]
+            yield from (self.file or self).read_file(param)
         elif self.type == "document" and isinstance(self.source, DocumentSource):
             yield from _titled(self.title, self.source.read(param))
         elif self.type == "search_result":
@@ -155,6 +171,11 @@ def as_turns(pieces: Iterable[Message]) -> list[Message]:
 
 def _titled(title: str, parts: Iterable[Part]) -> list[Part]:
     return [f"{title}:", *parts] if title else list(parts)
+
+
+def _undecoded(data: str, media_type: str, param: str) -> Media:
+    is_image = media_type.strip().lower().startswith("image/")
+    return Media("image", param, data) if is_image else Media("file", param)
 
 
 def _decoded(data: str, media_type: str) -> str | None:

@@ -1,5 +1,7 @@
 """How much one request may ask for. Each limit is well above real use; docs/api.md lists them."""
 
+from collections.abc import Callable
+
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,6 +10,7 @@ from colab_llm.api.http.records import RECORD
 from colab_llm.team.ledger import Ledger
 
 BODY_BYTES = 8 * 2**20  # a WebSocket message too
+BODY_BYTES_WITH_IMAGES = 48 * 2**20  # on the chat routes, for a model that sees
 BODY_BYTES_PER_KEY = 64 * 2**20  # over its open requests
 KEY_WAIT_SECONDS = 5.0  # for the first message of a WebSocket that has no key in its headers
 # The parser holds the interpreter's lock, so these two bound how long a body stalls all others.
@@ -34,12 +37,13 @@ INT64 = 2**63 - 1
 class BodyLimit:
     """Bounds a body, and a key's bodies together. Starlette's own limit answers in plain text."""
 
-    def __init__(self, app: ASGIApp, ledger: Ledger) -> None:
-        self._app, self._ledger = app, ledger
+    def __init__(self, app: ASGIApp, ledger: Ledger, takes_images: Callable[[str], bool]) -> None:
+        self._app, self._ledger, self._takes_images = app, ledger, takes_images
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        most = BODY_BYTES_WITH_IMAGES if self._takes_images(scope["path"]) else BODY_BYTES
         if scope["type"] == "http":
-            _check(int(Headers(scope=scope).get("content-length", 0)))
+            _check(int(Headers(scope=scope).get("content-length", 0)), most)
         record, size = RECORD.get(), 0
 
         async def counting() -> Message:
@@ -47,7 +51,7 @@ class BodyLimit:
             message = await receive()
             more = len(message.get("body") or message.get("bytes") or message.get("text") or "")
             size += more
-            _check(size)
+            _check(size, most)
             if more and record.member:
                 self._ledger.reserve(record, "bytes", more, BODY_BYTES_PER_KEY)
             return message
@@ -55,6 +59,6 @@ class BodyLimit:
         return await self._app(scope, counting, send)
 
 
-def _check(size: int) -> None:
-    if size > BODY_BYTES:
-        raise HTTPException(413, f"The body is over {BODY_BYTES >> 20} MB. Send less at a time.")
+def _check(size: int, most: int) -> None:
+    if size > most:
+        raise HTTPException(413, f"The body is over {most >> 20} MB. Send less at a time.")

@@ -14,6 +14,7 @@ from colab_llm.api.fields.content import (
     as_turns,
     content_of,
     joined,
+    parts_of,
     result_as_content,
 )
 from colab_llm.api.fields.sampling import MaxTokens, Options
@@ -63,8 +64,11 @@ class ContentBlock(PartField):
             case "tool_use", "assistant":
                 return Message(role, "", (ToolCall(self.id, self.name, as_json(self.input)),))
             case "tool_result", "user":
-                result = Message("tool", content_of(self.content, param), answers=self.tool_use_id)
-                return replace(result, content=f"Error: {result.text}") if self.is_error else result
+                parts = parts_of(self.content, param)
+                if self.is_error:
+                    opens_with_text = bool(parts) and isinstance(parts[0], str)
+                    parts.insert(0, f"Error: {parts.pop(0) if opens_with_text else ''}")
+                return Message("tool", joined(parts), answers=self.tool_use_id)
         return Message(role, content_of([self], param))
 
 

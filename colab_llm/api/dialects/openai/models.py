@@ -14,6 +14,7 @@ class ModelCard(BaseModel):
     created: int
     owned_by: str = "colab_llm"
     max_model_len: int  # vLLM's name for the context, which clients look for
+    sees: bool  # it takes images
 
 
 class ModelList(BaseModel):
@@ -26,7 +27,9 @@ def routes(backend: Inference) -> APIRouter:
 
     def loaded() -> ModelCard:
         model = backend.model
-        return ModelCard(id=model.name, created=model.created, max_model_len=model.context)
+        return ModelCard(
+            id=model.name, created=model.created, max_model_len=model.context, sees=model.sees
+        )
 
     @router.get("/v1/models")
     async def list_models() -> ModelList:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from colab_llm.api.http import limits
 from colab_llm.api.http.records import caller
-from colab_llm.generation import Message
+from colab_llm.generation import Media, Message
 
 _OVERHEAD = 256  # bytes, for the objects around a message's or a call's text
 
@@ -25,6 +25,7 @@ class Stored:
         size = len(self.json) + len(self.added)
         for message in (*self.asked, *self.output):
             texts = [message.text, message.reasoning, message.answers]
+            texts += [part.source for part in message.parts if isinstance(part, Media)]
             for call in message.tool_calls:
                 texts += [call.id, call.name, call.arguments]
             size += _OVERHEAD + sum(map(sys.getsizeof, texts))
