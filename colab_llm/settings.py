@@ -191,6 +191,7 @@ class ModelSettings(_Options):
     dola_layers: _Layers = ()
     """low, high or layers such as 0,2,4: decode with DoLa when a request does not say."""
     embedding_model: str | None = None
+    rerank_model: str | None = None
     """A sentence-transformers model for /v1/embeddings, as a Hub id or a folder."""
     device: Annotated[str, _AnyCase] = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """auto, cpu, cuda or cuda:N."""
@@ -246,7 +247,7 @@ class ModelSettings(_Options):
                     raise ValueError(f"--repo-id names {value} and {flag(name)} another")
         return given
 
-    @field_validator("draft_model", "embedding_model", mode="before")
+    @field_validator("draft_model", "embedding_model", "rerank_model", mode="before")
     @classmethod
     def _as_pasted(cls, pasted: object) -> object:
         if not isinstance(pasted, str | os.PathLike):

@@ -18,9 +18,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from colab_llm.api import admin, page, status
-from colab_llm.api.dialects import helm, plain
+from colab_llm.api.dialects import helm, plain, rerank
 from colab_llm.api.dialects.anthropic import errors as anthropic_errors
 from colab_llm.api.dialects.anthropic import routes as anthropic
+from colab_llm.api.dialects.ollama import embeddings as ollama_embeddings
+from colab_llm.api.dialects.ollama import errors as ollama_errors
+from colab_llm.api.dialects.ollama import models as ollama_models
+from colab_llm.api.dialects.ollama import routes as ollama
 from colab_llm.api.dialects.openai import chat, completions, embeddings, models
 from colab_llm.api.dialects.responses import routes as responses
 from colab_llm.api.http import connections, limits, streaming
@@ -32,8 +36,11 @@ from colab_llm.api.service import Service
 
 log = logging.getLogger(__name__)
 
-_DIALECTS = (models, chat, completions, responses, anthropic, helm, plain)
-_ERROR_SHAPES = {anthropic_errors.PATHS: anthropic_errors.error_body}
+_DIALECTS = (models, chat, completions, responses, anthropic, ollama, helm, plain)
+_ERROR_SHAPES = {
+    anthropic_errors.PATHS: anthropic_errors.error_body,
+    ollama_errors.PATHS: ollama_errors.error_body,
+}
 _OPEN_PATHS = frozenset({"/docs", "/openapi.json", "/health", *page.OPEN_PATHS})
 _CHAT_PATHS = (
     *("/v1/chat/", "/chat/", "/v1/responses", "/v1/messages"),
@@ -85,7 +92,8 @@ def create_app(service: Service) -> FastAPI:
     errors = {"model": ErrorReply, "description": "An error"}
     routers = [
         *(dialect.routes(backend) for dialect in _DIALECTS),
-        embeddings.routes(embedder),
+        *(dialect.routes(embedder) for dialect in (embeddings, ollama_embeddings, rerank)),
+        ollama_models.routes(backend, embedder),
         status.me_routes(service),
         admin.routes(service),
     ]

@@ -1,14 +1,15 @@
 """The backend as the dialects see it: each call is marked with its key, bounded and counted."""
 
 from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from typing import TypeVar
 
 from colab_llm.api.http import limits
 from colab_llm.api.http.records import RECORD, caller
 from colab_llm.backends import backlog
-from colab_llm.backends.base import Embedder, Embeddings, Inference, ModelInfo
+from colab_llm.backends.base import Embedder, Embeddings, Inference, ModelInfo, Scores
 from colab_llm.concurrency import CALLER
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Event, Finish, Request
@@ -16,6 +17,7 @@ from colab_llm.team.ledger import Ledger
 from colab_llm.team.record import RequestRecord
 
 _ECHOED = "echoed tokens and logprobs"
+_Result = TypeVar("_Result", Embeddings, Scores)
 
 
 class MeteredBackend:
@@ -99,13 +101,19 @@ class MeteredBackend:
 class MeteredEmbedder:
     def __init__(self, embedder: Embedder, ledger: Ledger) -> None:
         self._embedder, self._ledger = embedder, ledger
-        self.name = embedder.name
+        self.name, self.reranker = embedder.name, embedder.reranker
 
     async def embed(self, texts: Sequence[str], keep: int | None = None) -> Embeddings:
+        return await self._counted(lambda: self._embedder.embed(texts, keep))
+
+    async def score(self, query: str, documents: Sequence[str], keep: int | None = None) -> Scores:
+        return await self._counted(lambda: self._embedder.score(query, documents, keep))
+
+    async def _counted(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
         record = RECORD.get()
         self._ledger.enqueue(record, 1)
         record.unfinished += 1
-        embeddings = await self._embedder.embed(texts, keep)
+        result = await work()
         record.unfinished -= 1
-        record.prompt_tokens += embeddings.tokens
-        return embeddings
+        record.prompt_tokens += result.tokens
+        return result

@@ -39,6 +39,7 @@ class ModelInfo:
     created: int  # when it was loaded, in seconds since the epoch
     lacks: frozenset[str] = frozenset()  # fields of Sampling that this engine refuses
     sees: bool = False  # a Chat may hold Images
+    thinks: bool = False  # as far as is known
 
 
 class Inference(Protocol):
@@ -82,10 +83,19 @@ class Embeddings(NamedTuple):
     tokens: int
 
 
+class Scores(NamedTuple):
+    scores: list[float]
+    tokens: int
+
+
 class EmbeddingInference(Protocol):
     """What a dialect may ask for."""
 
-    name: str
+    name: str | None  # of the embedding model, if there is one
+    reranker: str | None  # likewise
+
+    async def score(self, query: str, documents: Sequence[str], keep: int | None = None) -> Scores:
+        """Of each document's first `keep` tokens, if given. Raises NotReadyError."""
 
     async def embed(self, texts: Sequence[str], keep: int | None = None) -> Embeddings:
         """Of each text's first `keep` tokens, if given. Raises RequestError or NotReadyError."""

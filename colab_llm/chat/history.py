@@ -113,6 +113,15 @@ def tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Me
     return [*messages[:at], *guide, *map(as_text, messages[at:])]
 
 
+def without_old_turns(history: Sequence[Message]) -> tuple[Message, ...]:
+    """Less the older half of the user's turns and their answers. Empty if there is but one."""
+    starts = [index for index, piece in enumerate(history) if piece.role == "user"]
+    if len(starts) < 2:
+        return ()
+    cut = starts[len(starts) // 2]
+    return (*(piece for piece in history[:cut] if piece.role == "system"), *history[cut:])
+
+
 def definition(tool: Tool) -> dict[str, Any]:
     parameters = tool.parameters or NO_PARAMETERS
     return {"name": tool.name, "description": tool.description, "parameters": parameters}

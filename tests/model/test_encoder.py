@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer, BertConfig
 
 from colab_llm.errors import ModelError
-from colab_llm.hub.encoder import download_encoder
+from colab_llm.hub.encoder import download_encoder, download_reranker
 from colab_llm.model import encoder
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
@@ -41,3 +41,8 @@ def test_a_model_that_is_not_for_embeddings_is_refused(tiny, tmp_path):
     describe(tmp_path, "StaticEmbedding", "Normalize")
     with pytest.raises(ModelError, match="StaticEmbedding"):
         download_encoder(str(tmp_path), False, False)
+
+
+def test_a_model_that_is_not_a_cross_encoder_is_refused(tiny):
+    with pytest.raises(ModelError, match="not a cross-encoder"):
+        download_reranker(str(tiny), False, False)

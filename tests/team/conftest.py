@@ -8,7 +8,7 @@ from tests.api.scripted import ScriptedBackend
 
 
 class OneNumberEmbedder:
-    name = "acme/embedder"
+    name, reranker = "acme/embedder", None
 
     def __init__(self, backend):
         self._backend = backend

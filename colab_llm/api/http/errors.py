@@ -32,7 +32,7 @@ TOO_LONG = "context_length_exceeded"
 _CODES = {401: "invalid_api_key", 403: "permission_denied", 413: "request_too_large"}
 _ROUTER_MESSAGES = {
     "Not Found": "There is no such route. OpenAI clients need a base URL that ends in /v1, and "
-    "Anthropic clients one that does not; /docs lists the routes.",
+    "Anthropic and Ollama clients one that does not; /docs lists the routes.",
     "Method Not Allowed": "This route takes another method. /docs lists the routes.",
 }
 _CLOSE_CODES = {

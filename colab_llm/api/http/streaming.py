@@ -1,7 +1,7 @@
 """Sends an answer that takes time: keeps the line open, and stops work when the client leaves.
 
 sse-starlette is not used. It patches uvicorn and keeps one shutdown flag for the whole process,
-where a notebook starts and stops many servers, and it covers only one of these four kinds of reply.
+where a notebook starts and stops many servers, and it covers only one of these kinds of reply.
 """
 
 import asyncio
@@ -158,6 +158,20 @@ class SseReply(RawReply):
 
     async def _fail(self, error: Json) -> None:
         await self._put(self._render_error(error), last=True)
+
+
+class JsonLinesReply(SseReply):
+    """A JSON object on each line. Clients can parse a space before one, but no empty line."""
+
+    media_type = "application/x-ndjson"
+    filler = " "
+
+    def __init__(self, events: Events, render: Pieces) -> None:
+        super().__init__(events, render, json_line)
+
+
+def json_line(data: Json) -> str:
+    return f"{dumps(data)}\n"
 
 
 def sse(data: Json) -> str:

@@ -18,6 +18,7 @@ _NOT_PASSED_ON = {
     "replicas",
     "upstream_slots",
     "embedding_model",
+    "rerank_model",
     "raw_prompt_format",
 }
 _NOTE = "note: "

@@ -234,7 +234,12 @@ class LocalBackend:
         )
         client = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings)
         info = ModelInfo(
-            text.name, ready.device, ready.context, defaults.sampling, int(time.time())
+            text.name,
+            ready.device,
+            ready.context,
+            defaults.sampling,
+            int(time.time()),
+            thinks=bool(template and (template.tags or template.channels)),
         )
         self._serving = _Serving(info, prompts, client)
         return client

@@ -1,12 +1,12 @@
-"""The embedding model. It runs on the CPU, which leaves the GPU's memory to the cache, and in a
-process of its own, which leaves the interpreter's lock to the streams."""
+"""The embedding model and the reranker. They run on the CPU, which leaves the GPU's memory to the
+cache, and in a process of their own, which leaves the interpreter's lock to the streams."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from colab_llm.backends.base import Embedder, Embeddings
+from colab_llm.backends.base import Embedder, Embeddings, Scores
 from colab_llm.concurrency import CALLER, FairSemaphore
 from colab_llm.errors import CrashError, NotReadyError
 from colab_llm.processes.supervision import Outage, supervise
@@ -16,13 +16,12 @@ from colab_llm.settings import ModelSettings
 BATCH_SECONDS = 300.0  # a batch that computes for longer has hung
 RELOAD_SECONDS = 600.0
 _BATCH_TEXTS, _BATCH_CHARACTERS = 64, 4096  # with padding: what another key may wait behind
-_NAME = "The embedding model"
 
 
 class LocalEmbedder:
     def __init__(self, settings: ModelSettings, hub_token: str | None) -> None:
-        folder = Path(given := str(settings.embedding_model)).expanduser()
-        self.name = folder.resolve().name if folder.is_dir() else given  # teammates see it
+        self.name, self.reranker = _shown(settings.embedding_model), _shown(settings.rerank_model)
+        self._title = "The embedding model" if self.name else "The reranker"
         self.outage: Outage | None = None
         self._settings = settings.model_copy(update={"upstream_key": None})
         self._hub_token = hub_token
@@ -32,16 +31,25 @@ class LocalEmbedder:
         self._has_served = False
 
     async def embed(self, texts: Sequence[str], keep: int | None = None) -> Embeddings:
-        """A batch at a time, so that keys take turns. No batch holds two requests' texts."""
-        vectors, tokens = [b""] * len(texts), 0
-        for places in _batches(texts):
-            embedded, count = await self._embed_batch([texts[place] for place in places], keep)
-            for place, vector in zip(places, embedded, strict=True):
-                vectors[place] = vector
-            tokens += count
-        return Embeddings(vectors, tokens)
+        return Embeddings(*await self._in_batches("embed", texts, 0, keep))
 
-    async def _embed_batch(self, texts: list[str], keep: int | None) -> Embeddings:
+    async def score(self, query: str, documents: Sequence[str], keep: int | None = None) -> Scores:
+        return Scores(*await self._in_batches("score", documents, len(query), query, keep))
+
+    async def _in_batches(
+        self, method: str, texts: Sequence[str], added_characters: int, *options: object
+    ) -> tuple[list[Any], int]:
+        """A result for each text, and the tokens. Keys take turns, a batch at a time."""
+        results: list[Any] = [None] * len(texts)
+        tokens = 0
+        for places in _batches([len(text) + added_characters for text in texts]):
+            done, count = await self._run_job(method, [texts[place] for place in places], *options)
+            for place, result in zip(places, done, strict=True):
+                results[place] = result
+            tokens += count
+        return results, tokens
+
+    async def _run_job(self, *job: object) -> Any:
         key = CALLER.get()
         await self._turns.acquire(key)
         if not (worker := self._worker):
@@ -51,21 +59,21 @@ class LocalEmbedder:
         # The turn lasts until the worker is free again, even if this request is cancelled.
         reply.add_done_callback(lambda _: self._turns.release(key))
         worker.patience = BATCH_SECONDS
-        worker.send((texts, keep))
+        worker.send(job)
         if (answer := await asyncio.shield(reply)) is None:
             raise self._not_ready()
         if isinstance(answer, Exception):
             raise answer
-        return Embeddings(*answer)
+        return answer
 
     def _not_ready(self) -> NotReadyError:
         if not self._has_served:
-            return NotReadyError(f"{_NAME} is loading. Try again shortly.")
-        why = self.outage.summary if self.outage else f"{_NAME} stopped."
+            return NotReadyError(f"{self._title} is loading. Try again shortly.")
+        why = self.outage.summary if self.outage else f"{self._title} stopped."
         return NotReadyError(f"{why} Send the request again shortly.")
 
     async def run(self) -> None:
-        await supervise(_NAME, self._run_worker, lambda: self._has_served, self._report)
+        await supervise(self._title, self._run_worker, lambda: self._has_served, self._report)
 
     def _report(self, outage: Outage) -> None:
         self.outage = outage
@@ -80,7 +88,7 @@ class LocalEmbedder:
                 raise loaded
             if loaded:
                 await self._serve(worker)
-            summary = f"{_NAME} stopped ({await worker.cause_of_death()})."
+            summary = f"{self._title} stopped ({await worker.cause_of_death()})."
             raise CrashError(summary, f"{summary} The details are in {self._settings.log_file}.")
 
     async def _serve(self, worker: Worker) -> None:
@@ -98,15 +106,23 @@ class LocalEmbedder:
             self._reply.set_result(answer)
 
 
-def _batches(texts: Sequence[str]) -> Iterator[list[int]]:
+def _shown(given: str | None) -> str | None:
+    """A model's name for teammates, who must not see the owner's paths."""
+    return (
+        folder.resolve().name if given and (folder := Path(given).expanduser()).is_dir() else given
+    )
+
+
+def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
     """Texts of like length together, for little padding. The longest, which may fail, go first."""
-    order, start = sorted(range(len(texts)), key=lambda place: -len(texts[place])), 0
+    order, start = sorted(range(len(lengths)), key=lambda place: -lengths[place]), 0
     while start < len(order):
-        size = min(_BATCH_TEXTS, 1 + _BATCH_CHARACTERS // (1 + len(texts[order[start]])))
+        size = min(_BATCH_TEXTS, 1 + _BATCH_CHARACTERS // (1 + lengths[order[start]]))
         yield order[start : start + size]
         start += size
 
 
 def open_embedder(settings: ModelSettings, hub_token: str | None) -> Embedder | None:
-    """None without --embedding-model. It does no work until it is run."""
-    return LocalEmbedder(settings, hub_token) if settings.embedding_model else None
+    """None without --embedding-model or --rerank-model. It does no work until it is run."""
+    is_wanted = settings.embedding_model or settings.rerank_model
+    return LocalEmbedder(settings, hub_token) if is_wanted else None

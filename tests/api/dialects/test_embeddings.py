@@ -12,7 +12,7 @@ from tests.api.scripted import ScriptedBackend
 class Lengths:
     """A text's vector starts with its length."""
 
-    name = "acme/embedder"
+    name, reranker = "acme/embedder", None
 
     async def embed(self, texts, keep=None):
         return Embeddings([struct.pack("<3f", len(text[:keep]), 4, 12) for text in texts], 5)

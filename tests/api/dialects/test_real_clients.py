@@ -4,6 +4,7 @@ import contextlib
 from typing import Literal
 
 import anthropic
+import ollama
 import openai
 import psutil
 import pytest
@@ -35,7 +36,11 @@ class Weather(BaseModel):
 @pytest.fixture(scope="module")
 def live(smol):
     server = serve(
-        smol, port=0, quiet=True, embedding_model="sentence-transformers/all-MiniLM-L6-v2"
+        smol,
+        port=0,
+        quiet=True,
+        embedding_model="sentence-transformers/all-MiniLM-L6-v2",
+        rerank_model="cross-encoder/ms-marco-MiniLM-L6-v2",
     )
     yield server
     server.stop()
@@ -123,6 +128,32 @@ def test_a_text_past_the_embedding_models_context_is_refused(embed):
     assert embed("word " * 254).usage.prompt_tokens == 256
     with pytest.raises(openai.BadRequestError, match="truncate_prompt_tokens"):
         embed(["Hi", "word " * 255])
+
+
+def test_scores_equal_those_on_the_rerankers_model_card(client, embed):
+    documents = [
+        "Berlin is well known for its museums.",
+        "Berlin had a population of 3,520,031 registered inhabitants in an area of 891.82 square "
+        "kilometers.",
+    ]
+    body = {"query": "How many people live in Berlin?", "documents": documents}
+    results = client.post("/rerank", body=body, cast_to=object)["results"]
+    assert [each["index"] for each in results] == [1, 0]
+    scores = [each["relevance_score"] for each in results]
+    assert scores == pytest.approx([8.607138, -4.320078], abs=1e-4)
+
+
+@pytest.mark.parametrize(("options", "tokens"), [({}, 512), ({"max_tokens_per_doc": 10}, 14)])
+def test_a_long_document_is_scored_by_its_start(client, embed, options, tokens):
+    body = {"query": "Berlin", "documents": ["word " * 600], **options}
+    assert client.post("/rerank", body=body, cast_to=object)["usage"]["total_tokens"] == tokens
+
+
+def test_ollamas_client_gets_an_answer_in_its_format(live):
+    with ollama.Client(live.url, headers={"Authorization": f"Bearer {live.api_key}"}) as sdk:
+        options = {"temperature": 0, "num_predict": 40}
+        reply = sdk.chat("any", QUESTION, format=Weather.model_json_schema(), options=options)
+    assert Weather.model_validate_json(reply.message.content)
 
 
 def test_langchain_embeds_text(access, embed):

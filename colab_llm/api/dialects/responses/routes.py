@@ -1,6 +1,5 @@
 """The routes under /v1/responses."""
 
-from collections.abc import Sequence
 
 from fastapi import APIRouter, HTTPException, Response
 
@@ -11,9 +10,9 @@ from colab_llm.api.dialects.responses.store import Store, Stored
 from colab_llm.api.http.bodies import JsonRoute, unsupported
 from colab_llm.api.http.streaming import Json, JsonReply, SseReply
 from colab_llm.backends.base import Inference
+from colab_llm.chat.history import without_old_turns
 from colab_llm.concurrency import on_thread
 from colab_llm.errors import ContextLengthError
-from colab_llm.generation import Message
 
 
 def routes(backend: Inference) -> APIRouter:
@@ -31,7 +30,7 @@ def routes(backend: Inference) -> APIRouter:
                 events = await backend.generate(request)
                 break
             except ContextLengthError:
-                if body.truncation != "auto" or not (kept := _without_old_turns(history.pieces)):
+                if body.truncation != "auto" or not (kept := without_old_turns(history.pieces)):
                     raise
                 history = history._replace(pieces=kept)
         answer = ResponseAnswer(body, model.name, history, store)
@@ -66,12 +65,3 @@ def routes(backend: Inference) -> APIRouter:
         raise HTTPException(404, FORGOTTEN)
 
     return router
-
-
-def _without_old_turns(history: Sequence[Message]) -> tuple[Message, ...]:
-    """Less the older half of the user's turns and their answers. Empty if there is but one."""
-    starts = [index for index, piece in enumerate(history) if piece.role == "user"]
-    if len(starts) < 2:
-        return ()
-    cut = starts[len(starts) // 2]
-    return (*(piece for piece in history[:cut] if piece.role == "system"), *history[cut:])
