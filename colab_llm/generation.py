@@ -105,6 +105,10 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     effort: str | None = None  # one of EFFORTS, for a model whose thinking has levels
 
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
+
 
 @dataclass(frozen=True, slots=True)
 class JsonSchema:

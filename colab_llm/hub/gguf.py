@@ -20,6 +20,9 @@ _LEAST_ROOM = 2_500_000_000  # bytes beside the weights, for working space and a
 _SIDECAR = re.compile(r"(?i:mmproj)|mtp-|dflash-|eagle3-|dspark-")
 _QUANTIZED = re.compile(r"q\d", re.IGNORECASE)
 _UNQUANTIZED = re.compile(r"(^|[-_./])(bf|fp?)(16|32)$", re.IGNORECASE)
+_FLOAT16 = re.compile(r"(?<!b)fp?16", re.IGNORECASE)
+# The words of a file's name that say how it is stored, and not which model it is.
+_TAGS = re.compile(r"mmproj|(?<![a-z0-9])(ud|i1|imat|[it]?q\d\w*|(bf|fp?|mxfp)\d+\w*)(?![a-z0-9])")
 _GGML_MAGIC = (b"lmgg", b"fmgg", b"tjgg")
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
@@ -108,6 +111,21 @@ def choose(sizes: Mapping[str, int], model_file: str | None, memory: int) -> Qua
             "Put all of them in one folder."
         )
     return chosen
+
+
+def projector_for(sizes: Mapping[str, int], model: Quantization) -> Quantization | None:
+    """The model's `mmproj`, with which it sees: in float16 where there is a choice.
+
+    Where several models lie side by side, a projector must bear this one's name.
+    """
+    projectors = [each for each in _all_files(sizes) if "mmproj" in Path(each.name).name.lower()]
+    if len(set(map(_bare_name, quantizations(sizes)))) > 1:
+        projectors = [each for each in projectors if _bare_name(each) == _bare_name(model)]
+    return min(projectors, key=lambda each: not _FLOAT16.search(each.name), default=None)
+
+
+def _bare_name(file: Quantization) -> str:
+    return re.sub(r"[\W_]", "", _TAGS.sub("", Path(file.name).name.lower()))
 
 
 def _named(there: list[Quantization], model_file: str) -> Quantization:

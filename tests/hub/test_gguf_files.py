@@ -81,3 +81,22 @@ def test_layers_that_share_a_cache_or_have_a_state_cost_nothing_for_a_token(tmp_
         tmp_path, "qwen35", 4, full_attention_interval=4, ssm_inner_size=4096, ssm_state_size=128
     )
     assert (hybrid.token_bytes, hybrid.slot_bytes) == (4096 * 2 * 2, 3 * 2 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        (["mmproj-BF16", "mmproj-F16", "mmproj-F32", "gemma-3-4b-it-UD-IQ2_M"], "mmproj-F16"),
+        (["mmproj-model-f16", "BF16/gemma-3-4b-it-BF16"], "mmproj-model-f16"),
+        (
+            ["gemma-3-4b-it.mmproj-Q8_0", "qwen-Q4_0", "mmproj-qwen-f16"],
+            "gemma-3-4b-it.mmproj-Q8_0",
+        ),
+        (["qwen-Q4_0", "mmproj-F16"], None),
+        ([], None),
+    ],
+)
+def test_a_model_gets_its_own_projector(others, expected):
+    sizes = {f"{name}.gguf": 1 for name in ("gemma-3-4b-it-Q4_K_M", *others)}
+    projector = gguf.projector_for(sizes, gguf.choose(sizes, "Q4_K_M", 10))
+    assert (projector and projector.name) == expected

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -63,11 +63,14 @@ class LlamaLauncher:
         program, gpus = await self._program(facts)
         memory = sum(gpu.free for gpu in gpus) or psutil.virtual_memory().available
         chosen = gguf.choose(self._source.sizes, self._model_file, memory)
-        await self._download(chosen, facts)
+        projector = self._projector(chosen, memory, facts)
+        beside = projector.files if projector else ()
+        await self._download([*chosen.files, *beside], facts)
         file = (self._source.folder / chosen.files[0]).absolute()
         header = await asyncio.to_thread(gguf.read_header, file)
 
-        room = memory - chosen.size - _WORKING_BYTES if gpus else 0
+        weights = chosen.size + (projector.size if projector else 0)
+        room = memory - weights - _WORKING_BYTES if gpus else 0
         room = max(room, _CPU_CACHE_BYTES)
         most_slots = header.slots_in(room, SLOTS)
         tokens = header.tokens_in(room, most_slots)
@@ -94,6 +97,8 @@ class LlamaLauncher:
             *("--ctx-size", str(slots * -(-facts.context // 256) * 256), "--no-kv-unified"),
             *("--cache-ram", "0"),  # it would hand one caller's cached prompt to another
             *("--jinja", "--no-prefill-assistant", "--no-webui", "--no-slots"),
+            *(("--mmproj", str((self._source.folder / beside[0]).absolute())) if beside else ()),
+            *(("--no-mmproj-offload",) if beside and not gpus else ()),
             *self._tuning(gpus),
             *self._further,
         ]
@@ -102,6 +107,21 @@ class LlamaLauncher:
             return [program, *options, "--host", "127.0.0.1", "--port", str(port)]
 
         await keep_running(ServerCommand(NAME, command, "LLAMA_API_KEY"), fleet, settings)
+
+    def _projector(
+        self, chosen: gguf.Quantization, memory: int, facts: Facts
+    ) -> gguf.Quantization | None:
+        projector = gguf.projector_for(self._source.sizes, chosen)
+        if not projector or {"--mmproj", "-mm", "--no-mmproj"} & set(self._further):
+            return None
+        both = replace(chosen, size=chosen.size + projector.size)
+        if chosen.fits(memory) and not both.fits(memory):
+            facts.notes["images"] = (
+                f"The model fits only without {projector.files[0]}, so it takes no images. "
+                "--model-file picks a smaller one."
+            )
+            return None
+        return projector
 
     def _tuning(self, gpus: list[Gpu]) -> list[str]:
         settings = self._settings
@@ -150,7 +170,7 @@ class LlamaLauncher:
             facts.notes["cpu"] = "There is no GPU for --gpu-layers, so all layers run on the CPU."
         return program.path, gpus
 
-    async def _download(self, chosen: gguf.Quantization, facts: Facts) -> None:
+    async def _download(self, names: list[str], facts: Facts) -> None:
         given_up = threading.Event()
 
         def report(done: float) -> None:
@@ -159,6 +179,6 @@ class LlamaLauncher:
             facts.status = Status("downloading", done)
 
         try:
-            await asyncio.to_thread(downloads.download, self._source, chosen.files, report)
+            await asyncio.to_thread(downloads.download, self._source, names, report)
         finally:
             given_up.set()

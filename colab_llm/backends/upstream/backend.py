@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import TypeVar
 
 from colab_llm.backends.base import ModelInfo, Status
 from colab_llm.backends.best_of import best_of
+from colab_llm.backends.media import as_text
 from colab_llm.backends.merge import merged
 from colab_llm.backends.upstream.fitting import fit, tokenize_chat
 from colab_llm.backends.upstream.fleet import Fleet
@@ -19,7 +20,7 @@ from colab_llm.backends.upstream.remote import ASSUMED_CONTEXT
 from colab_llm.backends.upstream.slots import no_upstream
 from colab_llm.chat import formats
 from colab_llm.concurrency import CALLER, FairSemaphore
-from colab_llm.errors import BusyError, ColabLLMError
+from colab_llm.errors import BusyError, ColabLLMError, ContextLengthError, RequestError
 from colab_llm.generation import Chat, Event, Finish, Request, Sampling, Text, Usage
 from colab_llm.memory import Memory
 from colab_llm.settings import ModelSettings
@@ -60,9 +61,9 @@ class UpstreamBackend:
         neutral = {name: getattr(Sampling(), name) for name in lacks}
         sampling = replace(facts.sampling or first.sampling, **neutral)
         name, context = facts.name or first.model, self._context() or ASSUMED_CONTEXT
-        return ModelInfo(
-            name, facts.device or "upstream server", context, sampling, self._created, lacks
-        )
+        sees = not facts.chat_format and all(peer.sees is not False for peer in peers)
+        device = facts.device or "upstream server"
+        return ModelInfo(name, device, context, sampling, self._created, lacks, sees)
 
     async def generate(self, request: Request) -> AsyncGenerator[Event]:
         if request.best_of:
@@ -159,6 +160,10 @@ class UpstreamBackend:
                                 turns.begun(turn)
                             yield event if peer.keeps_callers_apart else _without_cache_hits(event)
                     return
+                except RequestError as refusal:
+                    if begun or peer.sees is not None:
+                        raise
+                    request = _without_images(request, refusal)
                 except (UpstreamError, BusyError) as error:
                     self._fleet.report(peer)
                     tried.append(peer)
@@ -167,6 +172,15 @@ class UpstreamBackend:
                     may_retry = (no_status and len(tried) == 1) or set(turns.peers) - set(tried)
                     if begun or not may_retry:
                         raise
+
+
+def _without_images(request: Request, refusal: RequestError) -> Request:
+    """For a second try at a server that may not see. Raises `refusal` where that cannot help."""
+    if isinstance(chat := request.prompt, Chat) and chat.has_images:
+        with suppress(RequestError):  # the question itself has an image
+            if not isinstance(refusal, ContextLengthError):
+                return replace(request, prompt=as_text(chat))
+    raise refusal
 
 
 def _without_cache_hits(event: Event) -> Event:

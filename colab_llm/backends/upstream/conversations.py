@@ -14,7 +14,7 @@ def prefixes(request: Request) -> list[int]:
         return [digest := hash((digest, prompt[at : at + _STEP])) for at in steps]
     found = []
     for message in prompt.messages:
-        digest = hash((digest, message.role, message.text))
+        digest = hash((digest, message.role, message.parts))
         if message.role != "system":
             found.append(digest)
     return found

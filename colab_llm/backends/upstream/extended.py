@@ -1,18 +1,20 @@
 """vLLM, and the servers that have taken up its additions to OpenAI's protocol."""
 
 import hashlib
+import io
 import re
 import secrets
 from collections.abc import Sequence
 from typing import Any
 
+import PIL.Image
 from pydantic import AliasChoices, BaseModel, Field
 
 from colab_llm.backends.upstream import wire
 from colab_llm.backends.upstream.peer import BEYOND_VLLM, Peer
 from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.errors import RequestError
-from colab_llm.generation import Chat, OneOf, Regex, Request, Sampling
+from colab_llm.generation import Chat, Image, Message, OneOf, Regex, Request, Sampling
 
 _SALT = secrets.token_bytes(32)
 _CONTROL = re.compile(r"<[|\uff5c][^<>]+>|</?s>|<[be]os>|<\w+_of_turn>")
@@ -30,6 +32,7 @@ class _Me(BaseModel):
     owner: bool  # only the owner's key may split its cache by salt
     sampling: Sampling | None = None
     lacks: frozenset[str] = frozenset()  # it may stand before another engine itself
+    sees: bool = False
 
 
 class _Health(BaseModel):
@@ -37,6 +40,8 @@ class _Health(BaseModel):
 
 
 class Extended(Peer):
+    takes_images_in_results = True
+
     async def learn(self, listed: Any) -> None:
         self.slots, self.keeps_callers_apart = 32, True
 
@@ -86,6 +91,20 @@ class VLLM(Extended):
             if not error.status:
                 raise
             self.tokenizes = False  # a gateway may pass /v1 alone
+        else:
+            self.sees = await self._tokenizes_an_image()
+
+    async def _tokenizes_an_image(self) -> bool | None:
+        """No route tells whether its model sees."""
+        PIL.Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "png")
+        image = Image(file.getvalue(), "image/png", b"")
+        try:
+            await self.tokenize(Chat((Message("user", (image, "x")),)))
+        except RequestError:
+            return False
+        except UpstreamError:
+            return None
+        return True
 
     async def decode(self, tokens: Sequence[int]) -> str:
         if not self.tokenizes:
@@ -129,6 +148,7 @@ class ColabLLM(Extended):
         self.tokenizes, self.keeps_callers_apart, self.link.is_discreet = True, me.owner, True
         self.path = (await self.link.ask(f"{self.link.root}/health", _Health)).path
         self.sampling, self.lacks = me.sampling or Sampling(), me.lacks
+        self.sees = me.sees
 
     def body(self, request: Request) -> dict[str, Any]:
         sampling = request.sampling

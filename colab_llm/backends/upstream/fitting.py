@@ -6,6 +6,7 @@ from colab_llm.backends.upstream import wire
 from colab_llm.backends.upstream.peer import Peer
 from colab_llm.backends.upstream.remote import ASSUMED_CONTEXT
 from colab_llm.chat.history import alternating
+from colab_llm.chat.image_marks import marked, unmarked
 from colab_llm.errors import ContextLengthError, RequestError
 from colab_llm.generation import Chat, Request
 
@@ -57,8 +58,9 @@ async def tokenize_chat(peer: Peer, chat: Chat) -> tuple[Chat, tuple[int, ...]]:
     except RequestError:
         if any(message.tool_calls or message.answers for message in chat.messages):
             raise
+        texts, images = marked(chat.messages)
         for system_role in (True, False):
-            messages = tuple(alternating(chat.messages, system_role))
+            messages = tuple(unmarked(each, images) for each in alternating(texts, system_role))
             if messages != chat.messages:
                 try:
                     repaired = replace(chat, messages=messages)

@@ -47,6 +47,7 @@ class _Properties(BaseModel):
     context: int = Field(validation_alias=AliasPath(_DEFAULTS, "n_ctx"))
     sampling: _Defaults = Field(validation_alias=AliasPath(_DEFAULTS, "params"))
     chat_template: str = ""
+    sees: bool = Field(False, validation_alias=AliasPath("modalities", "vision"))
 
 
 class _Rendered(BaseModel):
@@ -63,7 +64,7 @@ class _Slot:
 class LlamaServer(Peer):
     kind = "llama-server"
     lacks = OURS_ALONE | {"regex"}
-    tells_slots = True
+    tells_slots = takes_images_in_results = True
     _has_channels = False
     _tokens: LlamaTokens
     _count: int  # of its slots, of which we may use fewer
@@ -73,6 +74,7 @@ class LlamaServer(Peer):
         told = await self.link.ask(f"{self.link.root}/props", _Properties)
         self.context, self.slots, self.tokenizes = told.context, told.total_slots, True
         self.sampling = Sampling(**{name: round(value, 6) for name, value in told.sampling})
+        self.sees = told.sees
         self._has_channels = channels_in(told.chat_template) is HARMONY
         self._count, self._free = self.slots, [_Slot(number) for number in range(self.slots)]
         self._tokens = LlamaTokens(self.link, listed.vocabulary)
@@ -93,6 +95,8 @@ class LlamaServer(Peer):
                 raise self.refusal(name, "combine it with tools")
             if prompt.continues and (wire.offered(prompt) or prompt.thinking):
                 raise self.refusal("continue_final_message", "combine it with tools or thinking")
+            if prompt.continues and prompt.has_images:
+                raise self.refusal("continue_final_message", "combine it with images")
             if prompt.thinking and isinstance(constraint, OneOf):
                 raise self.refusal("choice", "combine it with thinking")
 

@@ -1,12 +1,16 @@
 """An upstream of which we know only that it speaks OpenAI's protocol. Other kinds build on it."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
+
+from pydantic import BaseModel
 
 from colab_llm.backends.upstream import wire
 from colab_llm.backends.upstream.answer import events_of
 from colab_llm.backends.upstream.client import UpstreamClient
+from colab_llm.backends.upstream.refusals import UpstreamError
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Event, Request, Sampling
 
@@ -30,6 +34,7 @@ class Peer:
     # Such servers pass over a field that they do not know, so we refuse it for them.
     lacks = BEYOND_OPENAI
     tells_slots: ClassVar[bool] = False
+    takes_images_in_results: ClassVar[bool] = False
 
     link: UpstreamClient
     model: str
@@ -39,6 +44,7 @@ class Peer:
     tokenizes: bool = False
     keeps_callers_apart: bool = False  # in its prefix cache
     path: str | None = None  # our own engine's kernel level
+    sees: bool | None = None  # None if it does not tell: it is then sent images, and may refuse
 
     async def learn(self, listed: Any) -> None:
         """Fill in what it tells of itself. `listed` is its entry in /v1/models."""
@@ -55,6 +61,8 @@ class Peer:
         )
 
     def body(self, request: Request) -> dict[str, Any]:
+        if isinstance(request.prompt, Chat) and not self.takes_images_in_results:
+            request = replace(request, prompt=wire.images_after_results(request.prompt))
         body = wire.openai_body(request, self.model)
         if isinstance(chat := request.prompt, Chat):
             body |= self.template_fields(chat)
@@ -82,12 +90,19 @@ class Peer:
         )
 
 
+class _Shown(BaseModel):
+    capabilities: list[str]
+
+
 class Ollama(Peer):
     kind = "Ollama"
     lacks = BEYOND_OPENAI | {"logit_bias", "tool_choice", "echo", "prompt"}
 
     async def learn(self, listed: Any) -> None:
         self.slots = 1  # OLLAMA_NUM_PARALLEL's default
+        with contextlib.suppress(UpstreamError, RequestError):  # a gateway may pass /v1 alone
+            shown = await self.link.ask(f"{self.link.root}/api/show", _Shown, {"model": self.model})
+            self.sees = "vision" in shown.capabilities
 
     def check(self, request: Request) -> None:
         super().check(request)

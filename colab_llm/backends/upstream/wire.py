@@ -1,11 +1,24 @@
 """A Request in OpenAI's words, and the names of what it asks for beyond plain text."""
 
+import base64
 import json
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
+from itertools import groupby
 from typing import Any
 
-from colab_llm.generation import Chat, JsonSchema, Message, OneOf, Regex, Request, Sampling, Tool
+from colab_llm.generation import (
+    Chat,
+    Image,
+    JsonSchema,
+    Message,
+    OneOf,
+    Part,
+    Regex,
+    Request,
+    Sampling,
+    Tool,
+)
 
 _NEUTRAL = Sampling()
 _FILTERS = ("top_k", "min_p", "typical")
@@ -43,6 +56,22 @@ def needs(request: Request) -> Iterator[str]:
 
 def offered(chat: Chat) -> tuple[Tool, ...]:
     return () if chat.tool_choice == "none" else chat.tools
+
+
+def images_after_results(chat: Chat) -> Chat:
+    """OpenAI's protocol has only text in a tool's result, so its images follow from the user."""
+    messages: list[Message] = []
+    for role, grouped in groupby(chat.messages, lambda message: message.role):
+        run = list(grouped)
+        if role == "tool" and (images := [image for each in run for image in each.images]):
+            run = [*map(_with_pointers, run), Message("user", tuple(images))]
+        messages += run
+    return replace(chat, messages=tuple(messages))
+
+
+def _with_pointers(result: Message) -> Message:
+    texts = (part if isinstance(part, str) else "[The image follows.]" for part in result.parts)
+    return replace(result, content="\n".join(texts))
 
 
 def chat_fields(chat: Chat) -> dict[str, Any]:
@@ -113,7 +142,15 @@ def _message(message: Message) -> dict[str, Any]:
         "reasoning_content": message.reasoning,
     }
     given = {name: value for name, value in optional.items() if value}
-    return {"role": message.role, "content": message.text, **given}
+    content = list(map(_part, message.parts)) if message.images else message.text
+    return {"role": message.role, "content": content, **given}
+
+
+def _part(part: Part) -> dict[str, Any]:
+    if not isinstance(part, Image):
+        return {"type": "text", "text": part}
+    url = f"data:{part.media_type};base64,{base64.b64encode(part.data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _described(tool: Tool) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The routes under /v1/responses."""
 
-
 from fastapi import APIRouter, HTTPException, Response
 
 from colab_llm.api.dialects.responses.answer import ResponseAnswer
