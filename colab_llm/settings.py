@@ -25,7 +25,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from colab_llm.errors import SettingsError
 from colab_llm.generation import DolaLayers
 
-Level = Literal["graphs", "eager", "dequantize", "torch"]
+Level = Literal["graphs", "eager", "dequantize", "numba", "torch"]
 Precision = Literal["auto", "float16", "bfloat16", "float32"]
 
 SHORTEST_KEY = 16
@@ -198,7 +198,7 @@ class ModelSettings(_Options):
     dtype: Annotated[Precision, _AnyCase] = "auto"
     """auto, float16, bfloat16, or float32 for exact checks."""
     kernels: Annotated[Literal["auto"] | Level, _AnyCase] = "auto"
-    """auto takes the fastest level that passes its checks: graphs, eager, dequantize or torch."""
+    """auto takes the fastest level that passes: graphs, eager, dequantize, numba or torch."""
     cache_tokens: int | None = Field(None, ge=16)
     """A cap on the KV cache, in tokens. Default: the memory left on a GPU, 2 GB on a CPU."""
     kv_cache: Annotated[Literal["auto", "8bit"], _AnyCase] = "auto"

@@ -18,10 +18,11 @@ GREEDY = Sampling(temperature=0)
 
 
 @torch.inference_mode()
-def start(repo_id, level="torch", **options):
+def start(repo_id, level=None, **options):
     """The engine and its Ready message, in float32 on the CPU unless `options` say otherwise."""
     settings = Settings.parse(**{"repo_id": repo_id, "dtype": "float32", "device": "cpu"} | options)
     device = Device.select(settings.device)
+    level = level or ("numba" if settings.dtype == "auto" else "torch")
     plan = plan_model(settings, device, device.dtype(settings.dtype))
     for each in plan.with_draft:
         downloads.download(each.source, each.files, lambda _: None)

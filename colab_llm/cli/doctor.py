@@ -156,8 +156,8 @@ def _kernels(settings: Settings) -> Iterator[Check]:
         self_tests.require_agreement("torch", (ours @ ours).cpu(), x.double() @ x.double())
 
     yield "torch: matmul", plain
-    shapes: list[Shape] = [matmul, NormShape(4096, dtype), AttentionShape(2, 1, 128, rotated=128)]
-    kernels = kernels_at(levels[0], dtype)
+    kernels, heads = kernels_at(levels[0], dtype), AttentionShape(2, 1, 128, rotated=128)
+    shapes: list[Shape] = [matmul, NormShape(4096, kernels.dtype), heads]
     for name, shape in zip(("matmul", "norm", "attention"), shapes, strict=True):
         for test in kernels.self_tests(shape, where):
             yield f"{test.level}: {name}", test.run

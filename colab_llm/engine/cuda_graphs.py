@@ -34,7 +34,7 @@ class Recorder:
 
 class CudaGraphs:
     def __init__(self, model: Model, cache: Cache, context: int) -> None:
-        room = 1 + MAX_GRAPH_TOKENS * (FIELDS + blocks_for(context))
+        room = 1 + MAX_GRAPH_TOKENS * (FIELDS + 2 * blocks_for(context))
         self._input = torch.zeros(room, dtype=torch.int32, device=model.device)  # all padding
         recorder = Recorder()
 

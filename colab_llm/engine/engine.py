@@ -31,7 +31,7 @@ class Engine:
         self._beams, self._dola = BeamSearches(runner, scheduler), DoLa(runner)
         self._sampling = SamplingPipeline(runner, sampler, self._grammars, self._dola)
         self._speculator = None
-        if speculate and scheduler.supports_prefix_cache:
+        if speculate and scheduler.blocks.supports_prefix_cache:
             self._speculator = Speculator(scheduler, proposer)
         self._overlap = OverlapScheduler(runner, scheduler, self._speculator)
 
@@ -73,9 +73,10 @@ class Engine:
 
     def _forward(self, batch: list[Scheduled], drafts: dict[Sequence, list[int]]) -> Forward:
         chunks = [
-            sequence.chunk(sequence.computed, sequence.computed + length, drafts.get(sequence, ()))
-            for sequence, length in batch
+            self.scheduler.launch(each, each.computed, each.computed + length, drafts.get(each, []))
+            for each, length in batch
         ]
+        self.runner.copy_states(self.scheduler.blocks.slots.take_copies())
         firsts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         rows = [
             Row.of(scheduled, first, drafts.get(scheduled.sequence, []))

@@ -6,18 +6,19 @@ from torch import Tensor
 from colab_llm.engine.cuda_graphs import CudaGraphs, padded_size
 from colab_llm.engine.transfer import send
 from colab_llm.kernels.batch import Batch, pack
-from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS, Chunk
+from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS, CacheSize, Chunk
 from colab_llm.model.base import Model
 
 
 class ModelRunner:
     """Without a prefix cache, a chunk starts at 0 or where its slot's last one ended."""
 
-    def __init__(self, model: Model, blocks: int) -> None:
-        self.model, self.cache = model, model.new_cache(blocks)
+    def __init__(self, model: Model, size: CacheSize) -> None:
+        self.model, self.cache = model, model.new_cache(size)
         self.device, self.block_bytes = model.device, model.block_bytes
         self.overlaps = False  # without graphs the host is the slower one, and nothing is gained
         self._graphs: CudaGraphs | None = None
+        self._traced = model.traced(self.cache)
 
     def capture_graphs(self, context: int) -> None:
         self._graphs, self.overlaps = CudaGraphs(self.model, self.cache, context), True
@@ -40,7 +41,14 @@ class ModelRunner:
             return graphs.replay(packed, rows)[:tokens]
         if not self.model.supports_prefix_cache:
             self.cache.drop_stale(chunks)
-        return self.model.hidden_states(Batch.view(packed, rows, spans), self.cache)
+        batch = Batch.view(packed, rows, spans)
+        return self.model.hidden_states(batch, self.cache) if eager else self._traced(batch)
+
+    def copy_states(self, copies: list[tuple[int, int]]) -> None:
+        """From slot to slot, in order."""
+        for source, target in copies:
+            assert self.cache.recurrent is not None
+            self.cache.recurrent[target] = self.cache.recurrent[source]
 
     def logits(self, hidden: Tensor, rows: list[int] | None = None) -> Tensor:
         """float32 [T, vocabulary], or those of some `rows`, which rise."""

@@ -26,7 +26,9 @@ class OverlapScheduler:
         if not (self._is_next_step_known(sequences) and self._reserve(sequences)):
             return
         rows = [Row(each, len(each.tokens), at, 1, True, []) for at, each in enumerate(sequences)]
-        chunks = [row.sequence.placeholder() for row in rows]
+        # A token counts as a draft until it has been read, so a step can be thrown away.
+        chunks = [self._scheduler.launch(r.sequence, r.position, r.position, [0]) for r in rows]
+        self._runner.copy_states(self._scheduler.blocks.slots.take_copies())
         hidden = self._runner.hidden_states(chunks, sampled=sampled.tokens_on_device())
         self._launched = Forward(rows, hidden)
 

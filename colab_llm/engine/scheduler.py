@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import NamedTuple
 
-from colab_llm.engine.block_manager import BlockPool
+from colab_llm.engine.block_manager import BlockManager
 from colab_llm.engine.sequence import Sequence
-from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, blocks_for
+from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, Chunk
 
 HEAVY_USER = 8  # a key with more sequences than this slows a step down for the others
 CONTEXT_PER_TOKEN = 128  # attending to this many cached tokens costs about what a new one does
@@ -43,21 +43,18 @@ class Scheduler:
 
     def __init__(
         self,
-        blocks: int,
+        blocks: BlockManager,
         chunk: int,
         max_running: int = MAX_SEQUENCES,
-        supports_prefix_cache: bool = True,
         long_after: int | None = None,
     ) -> None:
         """A sequence that grows past `long_after` tokens is computed again, as longrope needs."""
-        self._long_after = long_after or sys.maxsize
-        self.pool = BlockPool(blocks)
-        self.chunk, self.supports_prefix_cache = chunk, supports_prefix_cache
+        self.blocks, self.pool, self.chunk = blocks, blocks.pool, chunk
+        self._max_running, self._long_after = max_running, long_after or sys.maxsize
         self.running: dict[int, Sequence] = {}  # oldest first
         self.preemptions = 0
         self._sequences: dict[int, Sequence] = {}
         self._queues: dict[str, _KeyQueue] = {}
-        self._free_slots = list(reversed(range(max_running)))
         self._clock = count(1)
         self._admitted_at: dict[int, int] = {}  # of running sequences
         self._blocked_at: dict[int, int] = {}  # of waiting ones: when each first did not fit
@@ -104,18 +101,24 @@ class Scheduler:
         """Blocks for up to `more` tokens past the sequence's last, if free. Returns how many."""
         if not sequence.long:
             more = min(more, self._long_after - len(sequence.tokens))
-        missing = blocks_for(len(sequence.tokens) + more) - len(sequence.blocks)
-        if missing > 0:
-            sequence.blocks.extend(self.pool.allocate(missing) or ())
-        return min(more, len(sequence.blocks) * BLOCK_SIZE - len(sequence.tokens))
+        return self.blocks.grow(sequence, len(sequence.tokens) + more) - len(sequence.tokens)
+
+    def launch(self, sequence: Sequence, start: int, end: int, drafts: list[int]) -> Chunk:
+        """The chunk of some scheduled tokens, which must now be computed."""
+        self.blocks.before_forward(sequence, start)
+        chunk = sequence.chunk(start, end, drafts)
+        sequence.committed = end
+        return chunk
 
     def advance(self, scheduled: Scheduled) -> None:
         """Record that the tokens have been computed."""
-        sequence, before = scheduled.sequence, scheduled.sequence.computed
+        sequence, since = scheduled.sequence, scheduled.sequence.computed
         sequence.computed += scheduled.length
-        if self.supports_prefix_cache:
-            for index in range(before // BLOCK_SIZE, sequence.computed // BLOCK_SIZE):
-                self.pool.cache(sequence.blocks[index], sequence.block_hash(index))
+        self.blocks.commit(sequence, since)
+
+    @property
+    def _vacancies(self) -> int:
+        return self._max_running - len(self.running)
 
     def _queue_of(self, sequence: Sequence) -> _KeyQueue:
         return self._queues[sequence.job.caller]
@@ -142,7 +145,7 @@ class Scheduler:
                     may_admit = False
                     begun.extend(self._admit_short(queue, share))
                     continue
-                length = min(sequence.pending, share)
+                length = self._room_for(sequence, min(sequence.pending, share))
                 share, budget, queue.last_turn = share - length, budget - length, next(self._clock)
                 yield Scheduled(sequence, length)
 
@@ -154,7 +157,7 @@ class Scheduler:
 
     def _admit_short(self, queue: _KeyQueue, room: int) -> Iterator[Sequence]:
         """Short prompts need not wait out a long one of the same key."""
-        for sequence in list(islice(queue.waiting.values(), len(self._free_slots))):
+        for sequence in list(islice(queue.waiting.values(), self._vacancies)):
             if self._admit(sequence, max_pending=room):
                 room -= sequence.pending
                 yield sequence
@@ -176,36 +179,20 @@ class Scheduler:
         """Those admitted while it was blocked, or none if it would not fit even without them."""
         since = self._blocked_at.get(sequence.id, sys.maxsize)
         later = [each for number, each in self.running.items() if self._admitted_at[number] > since]
-        if not (later and self._free_slots):  # slots are shared out by key alone
+        if not (later and self._vacancies):  # slots are shared out by key alone
             return []
-        shared = self._cached_prefix(sequence)
-        missing = self.pool.shortfall(blocks_for(len(sequence.tokens)) - len(shared), shared)
-        freed = {block for each in later for block in each.blocks}.difference(shared)
-        kept = {
-            block
-            for number, each in self.running.items()
-            if self._admitted_at[number] <= since
-            for block in each.blocks
-        }
-        return later if len(freed - kept) >= missing else []
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        skippable = sequence.skippable // BLOCK_SIZE if self.supports_prefix_cache else 0
-        return self.pool.find(map(sequence.block_hash, range(skippable)))
+        earlier = [each for each in self.running.values() if each not in later]
+        return later if self.blocks.would_fit(sequence, self.chunk, beside=earlier) else []
 
     def _admit(self, sequence: Sequence, max_pending: int) -> bool:
-        if not self._free_slots:
+        if not self._vacancies:
             return False
         if self._outgrew(sequence):
             sequence.turn_long()
-        shared = self._cached_prefix(sequence)
-        if len(sequence.tokens) - len(shared) * BLOCK_SIZE > max_pending:
+        prefix = self.blocks.cached_prefix(sequence)
+        pending = len(sequence.tokens) - len(prefix.blocks) * BLOCK_SIZE
+        if pending > max_pending or not self.blocks.admit(sequence, prefix, self.chunk):
             return False
-        blocks = self.pool.allocate(blocks_for(len(sequence.tokens)) - len(shared), shared)
-        if blocks is None:
-            return False
-        sequence.blocks.extend(blocks)
-        sequence.slot, sequence.computed = self._free_slots.pop(), len(shared) * BLOCK_SIZE
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         queue, number = self._queue_of(sequence), sequence.id
@@ -219,13 +206,14 @@ class Scheduler:
         for number, sequence in list(self.running.items()):
             if number in self.running and self._outgrew(sequence):
                 self._requeue(sequence)
-            while number in self.running and blocks_for(len(sequence.tokens)) > len(
-                sequence.blocks
-            ):
-                if block := self.pool.allocate(1):
-                    sequence.blocks.extend(block)
-                else:
-                    self._preempt(self._victim())
+            while number in self.running and not self._room_for(sequence, 1):
+                self._preempt(self._victim())
+
+    def _room_for(self, sequence: Sequence, length: int) -> int:
+        """How many of its next tokens a step can compute."""
+        start = sequence.computed
+        end = min([start + length, *(at for at in sequence.snapshot_at if at > start)])
+        return self.blocks.grow(sequence, end) - start
 
     def _victim(self) -> Sequence:
         """The newest sequence of the key with the most."""
@@ -243,6 +231,4 @@ class Scheduler:
         number = sequence.id
         del self.running[number], self._queue_of(sequence).running[number]
         del self._admitted_at[number]
-        self._free_slots.append(sequence.slot)
-        self.pool.release(sequence.blocks)
-        del sequence.blocks[:]
+        self.blocks.release(sequence)

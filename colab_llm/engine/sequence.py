@@ -2,7 +2,7 @@
 
 import copy
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Self
@@ -19,8 +19,13 @@ class Sequence:
         self.job, self.matcher = job, matcher
         self.id = job.id  # a beam has one of its own
         self.blocks = array("i")  # its block table
+        self.window_blocks = array("i")  # that of layers with a sliding window, if they differ
+        self.window_freed = 0  # leading entries of that table that have left the window
         self.slot = 0  # its place among the running, for models that keep state outside the blocks
         self.computed = 0  # tokens whose keys and values are in `blocks`
+        self.committed = 0  # tokens that its recurrent state has taken in
+        self.snapshot_at: set[int] = set()  # where its prefill stops, for that state to be kept
+        self.rolling_snapshot = b""  # the hash of the latest that it kept in passing
         self.scored = 0  # prompt positions whose prediction of the next token has been reported
         self.cached_tokens: int | None = None  # found in the prefix cache at first admission
         self.long = False  # past the length at which longrope turns every position another way
@@ -54,13 +59,10 @@ class Sequence:
         """It has begun its answer, and needs only its last token computed to go on."""
         return self.pending == 1 and self.generated > 0 and self.job.beams == 1
 
-    def chunk(self, start: int, end: int, drafts: Iterable[int] = ()) -> Chunk:
-        tokens = self.tokens[start:end] + array("i", drafts)
-        return Chunk(tokens, start, self.blocks, self.slot, self.long)
-
-    def placeholder(self) -> Chunk:
-        """The chunk of the next token, which is not known yet."""
-        return Chunk([0], len(self.tokens), self.blocks, self.slot, self.long)
+    def chunk(self, start: int, end: int, drafts: Collection[int] = ()) -> Chunk:
+        tokens, lag = self.tokens[start:end] + array("i", drafts), start - self.committed
+        common = self.blocks, self.slot, self.long, self.window_blocks
+        return Chunk(tokens, start, *common, lag, len(drafts))
 
     def turn_long(self) -> None:
         self.long, self._hashes = True, []
@@ -69,7 +71,7 @@ class Sequence:
         """A longer copy, which holds no blocks."""
         longer = copy.copy(self)
         longer.tokens, longer._hashes = self.tokens + array("i", tokens), self._hashes[:]
-        longer.blocks, longer.computed = array("i"), 0
+        longer.blocks, longer.window_blocks, longer.computed = array("i"), array("i"), 0
         return longer
 
     def block_hash(self, index: int) -> bytes:

@@ -13,12 +13,13 @@ from colab_llm.hub.footprint import Footprint
 from colab_llm.hub.gpus import GPUS, NamedGpu
 from colab_llm.kernels.blocks import MAX_SEQUENCES
 from colab_llm.kernels.device import Device
-from colab_llm.model.cache_size import attention_shapes, cache_bytes, state_bytes
+from colab_llm.model.cache_size import CacheCost, attention_shapes, state_bytes
 from colab_llm.settings import ModelSettings
 
 LEAST_CONTEXT = 2048  # a model fits if it has this much, unless the owner asks for another
 WORKING_BYTES = 800_000_000  # a step's activations, logits and graphs. The start measures them
 PREFILL_BYTES = 450_000_000  # the part of that which is in use while a prefill gathers its keys
+SNAPSHOTS = 16  # of recurrent state, beside a full batch. A smaller one leaves room for more
 RUNTIME_BYTES = 2_500_000_000  # of RAM, for Python, torch and CUDA's libraries
 
 
@@ -26,9 +27,9 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e8 else f"{math.ceil(size / 1e6)} MB"
 
 
-def max_running(device: Device, free: int, state: int) -> int:
+def state_slots(device: Device, free: int, state: int) -> int:
     """What sequences keep beside their blocks may take a third of the cache's memory."""
-    return max(1, min(MAX_SEQUENCES, device.cache_bytes(free) // 3 // max(1, state)))
+    return max(1, min(MAX_SEQUENCES + SNAPSHOTS, device.cache_bytes(free) // 3 // max(1, state)))
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Fit:
     def state(self) -> int:
         """The recurrent state of all the sequences that may run at once."""
         each = state_bytes(self.config)
-        return each * max_running(self.device, self.free - self.weights - self.beside, each)
+        return each * state_slots(self.device, self.free - self.weights - self.beside, each)
 
     @property
     def room(self) -> int:
@@ -84,9 +85,13 @@ class Fit:
         return bisect_right(lengths, 0, key=lambda n: self.cache_bytes(n) - self._room_at(n))
 
     def cache_bytes(self, tokens: int) -> int:
+        return self._cache_cost.of_sequence(tokens)
+
+    @cached_property
+    def _cache_cost(self) -> CacheCost:
         dtype = torch.uint8 if self.settings.kv_cache == "8bit" else self.dtype
-        fits = filter(None, (self, self.draft))
-        return sum(cache_bytes(fit.config, tokens, dtype) for fit in fits)
+        cost = CacheCost.of(self.config, dtype, self.device.chunk)
+        return cost.beside(self.draft._cache_cost) if self.draft else cost
 
     def holds(self, tokens: int = LEAST_CONTEXT) -> bool:
         """Whether it has that much context, or else what the model or the owner limits it to."""

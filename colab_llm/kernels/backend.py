@@ -1,7 +1,7 @@
 """The one interface behind which devices differ: linear layers, attention, norms, self-tests."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from colab_llm.kernels.batch import Batch
 from colab_llm.kernels.blocks import BLOCK_SIZE
+from colab_llm.kernels.experts import Expert, ExpertLayer, Routing
 from colab_llm.kernels.kv_cache import row_length
 from colab_llm.kernels.linear import JoinedLinear, Linear, Projection, Weight, join_biases, stack
-from colab_llm.kernels.shapes import AttentionShape, Shape
+from colab_llm.kernels.recurrent import DeltaWeights
+from colab_llm.kernels.shapes import PLAIN_QKV, Activation, AttentionShape, QkvLayout, Shape
 from colab_llm.settings import Level
 
 
@@ -21,6 +23,11 @@ class Rotary(NamedTuple):
     sin: Tensor
     norms: Tensor | None = None  # [2, head size]: RMS norm weights of q and k, applied first
     eps: float = 0.0
+    interleaved: bool = False  # neighbours turn together, and not the two halves
+    value_norm: bool = False  # the values get an RMS norm with no weight
+
+
+Layers = Callable[[Batch, list[Tensor]], Tensor]  # from inputs that have a row for each token
 
 
 class SelfTest(NamedTuple):
@@ -33,7 +40,7 @@ class SelfTest(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelBackend(ABC):
-    """`qkv` is [T, heads + 2 * KV heads, head size] throughout."""
+    """`qkv` is [T, heads as its `QkvLayout` has them, head size] throughout."""
 
     dtype: torch.dtype  # of plain weights, and of what the attention kernels take
     eight_bit_cache: bool = False
@@ -43,26 +50,68 @@ class KernelBackend(ABC):
         return torch.uint8 if self.eight_bit_cache else self.dtype
 
     @property
+    def embedding_dtype(self) -> torch.dtype | None:
+        """None for as it is stored."""
+        return self.dtype
+
+    def use_threads(self, count: int) -> None:
+        """For the work that it does on the CPU."""
+        torch.set_num_threads(count)
+
+    @property
     def is_exact(self) -> bool:
         """Whether it rounds no more than float32 does."""
         return False
 
-    def linear(self, parts: Sequence[Projection], gated: bool = False) -> Linear:
+    def linear(self, parts: Sequence[Projection], activation: Activation | None = None) -> Linear:
         """The fastest layer whose outputs are those of `parts` end to end."""
         weights, bias = stack([part.weight for part in parts]), join_biases(parts, self.dtype)
-        if layer := self.linear_of(weights, bias, gated):
+        if layer := self.linear_of(weights, bias, activation):
             return layer
-        return JoinedLinear([self.linear([part]) for part in parts], gated)
+        return JoinedLinear([self.linear([part]) for part in parts], activation)
 
     @abstractmethod
     def linear_of(
-        self, weights: Sequence[Weight], bias: Tensor | None, gated: bool
+        self, weights: Sequence[Weight], bias: Tensor | None, activation: Activation | None
     ) -> Linear | None:
         """None if several `weights` cannot share one layer."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Normalise the rows of x in float32, and give the result in the dtype of `weight`."""
+    def experts(
+        self, experts: Iterable[Expert], activation: Activation, routing: Routing
+    ) -> ExpertLayer:
+        """`experts` is read once, and each is packed before the next is asked for."""
+
+    @abstractmethod
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        scale: float = 1,
+    ) -> Tensor:
+        """The rows of x normalised in float32, as the dtype of `weight`.
+
+        With a `residual`, the result is their sum times `scale`.
+        """
+
+    def rms_norms(self, x: Tensor, weights: Tensor, eps: float) -> Sequence[Tensor]:
+        return [self.rms_norm(x, weight, eps) for weight in weights]
+
+    @abstractmethod
+    def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
+        """All are float32 [T, size], and the rows of `factor` may lie apart."""
+
+    @abstractmethod
+    def gated_delta(
+        self, qkvz: Tensor, ba: Tensor, state: Tensor, batch: Batch, weights: DeltaWeights
+    ) -> Tensor:
+        """A recurrent layer between its matmuls. `state` is [slots, state values], and moves on."""
+
+    def trace(self, layers: Layers) -> Layers:
+        """The same function, perhaps faster. It must call this backend and nothing else."""
+        return layers
 
     def new_cache(self, shape: AttentionShape, blocks: int, device: torch.device) -> Tensor:
         """Uninitialised, so that on a CPU a block takes no memory until it is used."""
@@ -72,7 +121,12 @@ class KernelBackend(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rotary: Rotary | None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache."""
 
@@ -85,8 +139,13 @@ class KernelBackend(ABC):
         scale: float,
         window: int | None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> Tensor:
-        """Attend from each token to the cache up to its own position: [T, heads, head size]."""
+        """Attend from each token to the cache up to its own position: [T, heads, head size].
+
+        `sinks` is float32 [heads]: a score that takes part in the softmax, with no value.
+        """
 
     @abstractmethod
     def self_tests(self, shape: Shape, device: torch.device) -> Iterator[SelfTest]:

@@ -1,10 +1,8 @@
-"""One step's tokens as a flat list, and where their keys and values live.
-
-A layer's cache is [blocks, 2 (keys, values), KV heads, BLOCK_SIZE, head size].
-"""
+"""One step's tokens as a flat list, and where their keys, values and recurrent state live."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,31 +11,47 @@ from torch import Tensor
 
 from colab_llm.kernels.blocks import NULL_BLOCK, Chunk, blocks_for
 
-FIELDS = 4  # that `pack` writes for each token
+FIELDS = 9  # that `pack` writes for each token: those of `Batch`, in its order
 
 
 class Span(NamedTuple):
+    """A chunk's rows in the batch, as the host knows them."""
+
     row: int
     length: int
     position: int
     slot: int = 0
+    lag: int = 0
+    drafts: int = 0
 
 
 @dataclass(frozen=True)
 class Batch:
-    tokens: Tensor  # int32 [T]
-    positions: Tensor  # int32 [T]
-    tables: Tensor  # int32 [T]: where each token's sequence starts in `blocks`
-    long: Tensor  # int32 [T]: `Chunk.long`
-    blocks: Tensor  # int32: the sequences' blocks, end to end
-    spans: Sequence[Span]  # the chunks, as the host knows them
+    """Each of the first FIELDS is int32 [T], and is 0 in rows that only pad a graph."""
+
+    tokens: Tensor
+    positions: Tensor
+    remaining: Tensor  # tokens from this one to the end of its chunk, itself included
+    leads: Tensor  # 1 + `Chunk.lag` for a chunk's first token, and 0 for its others
+    tables: Tensor  # where the token's block table starts in `blocks`
+    window_tables: Tensor  # the same for layers with a sliding window
+    slots: Tensor
+    drafts: Tensor
+    long: Tensor
+    blocks: Tensor  # int32: the block tables, end to end
+    spans: Sequence[Span]
     memo: dict[Hashable, Any] = field(default_factory=dict)  # indices that all layers share
 
     @classmethod
     def view(cls, packed: Tensor, rows: int, spans: Sequence[Span] = ()) -> "Batch":
-        """A batch over the result of `pack`. A CUDA graph rereads the same memory each replay."""
-        tokens, positions, tables, long = packed[: FIELDS * rows].view(FIELDS, rows)
-        return cls(tokens, positions, tables, long, packed[FIELDS * rows :], spans)
+        """A batch over the result of `pack`. A graph rereads the same memory at each replay."""
+        columns: Any = packed[: FIELDS * rows].view(FIELDS, rows).unbind()
+        return cls(*columns, blocks=packed[FIELDS * rows :], spans=spans)  # type: ignore[misc]
+
+    @cached_property
+    def windowed(self) -> "Batch":
+        """As the layers with a sliding window see it."""
+        return replace(self, tables=self.window_tables, memo={})
 
 
 def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], list[Span]]:
@@ -45,19 +59,21 @@ def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], lis
 
     Rows past the last chunk are padding, which reads and writes the null block alone.
     """
-    counts = [blocks_for(chunk.position + len(chunk.tokens)) for chunk in chunks]
-    packed = np.zeros(FIELDS * rows + 1 + sum(counts), np.int32)
-    tokens, positions, tables, long = packed[: FIELDS * rows].reshape(FIELDS, rows)
-    blocks = packed[FIELDS * rows :]
-    blocks[0] = NULL_BLOCK
-    spans, row, table = [], 0, 1
-    for chunk, count in zip(chunks, counts, strict=True):
+    spans, entries, tables = list[Span](), list[tuple[int, ...]](), [[NULL_BLOCK]]
+    row, table_end = 0, 1
+    for chunk in chunks:
         length = len(chunk.tokens)
-        tokens[row : row + length] = chunk.tokens
-        positions[row : row + length] = np.arange(chunk.position, chunk.position + length)
-        tables[row : row + length] = table
-        long[row : row + length] = chunk.long
-        blocks[table : table + count] = chunk.blocks[:count]
-        spans.append(Span(row, length, chunk.position, chunk.slot))
-        row, table = row + length, table + count
-    return packed, spans
+        count, table = blocks_for(chunk.position + length), table_end
+        for blocks in filter(len, (chunk.blocks, chunk.window_blocks)):
+            tables.append(blocks[:count])  # type: ignore[arg-type]
+            table_end += count
+        common = table, table_end - count, chunk.slot, chunk.drafts, chunk.long
+        entries += [
+            (token, chunk.position + at, length - at, 0 if at else 1 + chunk.lag, *common)
+            for at, token in enumerate(chunk.tokens)
+        ]
+        spans.append(Span(row, length, chunk.position, chunk.slot, chunk.lag, chunk.drafts))
+        row += length
+    entries += [(0,) * FIELDS] * (rows - row)
+    columns = np.array(entries, np.int32).T.ravel()
+    return np.concatenate([columns, *tables], dtype=np.int32), spans

@@ -7,6 +7,8 @@ BLOCK_SIZE = 16  # tokens in a block of the KV cache
 NULL_BLOCK = 0  # never given to a sequence: padding and self-tests write here
 MAX_SEQUENCES = 64  # that run at once
 MAX_GRAPH_TOKENS = 64  # in the largest CUDA graph
+STATE_RING = 8  # tokens whose inputs a recurrent layer keeps
+MAX_RECURRENT_DRAFTS = 5  # what that leaves beside the three that its convolution looks back at
 
 
 class Chunk(NamedTuple):
@@ -17,6 +19,17 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]  # the sequence's block table, from position 0
     slot: int = 0  # no other running sequence has it. State kept here starts afresh at position 0
     long: bool = False  # the sequence is past the length where longrope changes its factors
+    window_blocks: Sequence[int] = ()  # the table of layers with a sliding window, if it differs
+    lag: int = 0  # tokens before `position` that the recurrent state has yet to take in
+    drafts: int = 0  # its last tokens, which may be wrong: the recurrent state does not take them
+
+
+class CacheSize(NamedTuple):
+    """Each count of blocks includes the null block."""
+
+    blocks: int
+    window_blocks: int = 0  # for layers with a sliding window. With 0 they are like the others
+    slots: int = 1  # of recurrent state, for running sequences and for snapshots
 
 
 def blocks_for(tokens: int) -> int:

@@ -59,14 +59,15 @@ class Device:
         # torch.cuda.is_bf16_supported() counts emulation, so a T4 would say yes.
         if wanted == "bfloat16" and self.capability and self.capability < (8, 0):
             raise SettingsError(f"The {self.name} has no bfloat16. Use --dtype auto or float32.")
-        auto = "float16" if self.is_gpu else "float32"
-        dtype: torch.dtype = getattr(torch, auto if wanted == "auto" else wanted)
+        dtype: torch.dtype = getattr(torch, "float16" if wanted == "auto" else wanted)
         return dtype
 
     def levels(self, dtype: torch.dtype) -> tuple[list[Level], str | None]:
         """The kernel levels that can run here, fastest first, and why the others cannot."""
         if self.capability is None:
-            return ["torch"], "the Triton kernels need a GPU"
+            if dtype == torch.float32:
+                return ["torch"], "the Numba kernels round their operands"
+            return ["numba", "torch"], "the Triton kernels need a GPU"
         if not self.has_triton:
             return ["torch"], "Triton is not installed"
         if dtype != torch.float16:
@@ -85,12 +86,15 @@ class Device:
         return psutil.virtual_memory().available
 
 
-def kernels_at(
-    level: Level, dtype: torch.dtype, eight_bit_cache: bool = False, cpu_int4: bool = False
-) -> KernelBackend:
+def kernels_at(level: Level, dtype: torch.dtype, eight_bit_cache: bool = False) -> KernelBackend:
+    """A compiler is imported only here, since it is slow to import and may be absent."""
     if level == "torch":
-        return ReferenceBackend(dtype, eight_bit_cache, cpu_int4)
-    from colab_llm.kernels.triton import backend  # Triton may be absent
+        return ReferenceBackend(dtype, eight_bit_cache)
+    if level == "numba":
+        from colab_llm.kernels.cpu.backend import NumbaBackend
+
+        return NumbaBackend(torch.float32, eight_bit_cache)
+    from colab_llm.kernels.triton import backend
 
     kind = backend.DequantizeBackend if level == "dequantize" else backend.TritonBackend
     return kind(dtype, eight_bit_cache)

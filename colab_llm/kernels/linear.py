@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from colab_llm.kernels.quantized import QuantizedWeight
-from colab_llm.kernels.shapes import LinearShape
+from colab_llm.kernels.shapes import Activation, LinearShape
 from colab_llm.kernels.trellis import Trellis
 
 Packed = QuantizedWeight | Trellis
@@ -25,14 +24,14 @@ class Projection(NamedTuple):
 
 
 class Linear(nn.Module):
-    """`residual + f(x @ weight.T + bias)`, where f is SwiGLU over two halves if `gated`.
+    """`residual + f(x @ weight.T + bias)`, where f is any `activation` over two halves.
 
     A float16 layer also takes float32 x, and then gives float32 with no overflow on the way.
     """
 
-    def __init__(self, bias: Tensor | None, gated: bool) -> None:
+    def __init__(self, bias: Tensor | None, activation: Activation | None) -> None:
         super().__init__()
-        self.bias, self.gated = bias, gated
+        self.bias, self.activation = bias, activation
 
     def shapes(self, residual: bool = False, wide: bool = False) -> Iterator[LinearShape]:
         """What it asks of kernels that have a self-test."""
@@ -46,9 +45,8 @@ class Linear(nn.Module):
     def project(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """x is [T, K]."""
         y = self._affine(x)
-        if self.gated:
-            gate, factor = y.chunk(2, 1)
-            y = functional.silu(gate) * factor
+        if self.activation:
+            y = self.activation(*y.chunk(2, 1))
         return y if residual is None else residual + y
 
     def _affine(self, x: Tensor) -> Tensor:
@@ -67,8 +65,8 @@ def shrink_for(largest: float, inputs: int) -> float:
 class JoinedLinear(Linear):
     """Projections of one input that have nothing else in common."""
 
-    def __init__(self, parts: Sequence[Linear], gated: bool) -> None:
-        super().__init__(None, gated)
+    def __init__(self, parts: Sequence[Linear], activation: Activation | None) -> None:
+        super().__init__(None, activation)
         self.parts = list(parts)
         self._children = nn.ModuleList(parts)
 
@@ -78,6 +76,13 @@ class JoinedLinear(Linear):
 
     def _matmul(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self.parts], 1)
+
+
+def select_rows(projection: Projection, rows: Tensor) -> Projection:
+    weight, bias = projection
+    assert not isinstance(weight, Trellis), "its outputs are rotated together"
+    weight = weight[rows] if isinstance(weight, Tensor) else weight.rows(rows)
+    return Projection(weight, None if bias is None else bias[rows])
 
 
 def fold_permutation(
@@ -99,8 +104,7 @@ def fold_permutation(
         rows = torch.cat(
             [permutation + start for start in range(0, weight.shape[0], len(permutation))]
         )
-        weight = weight[rows] if isinstance(weight, Tensor) else weight.rows(rows)
-        folded.append(Projection(weight, None if bias is None else bias[rows]))
+        folded.append(select_rows(Projection(weight, bias), rows))
     return folded, Projection(replace(down.weight, permutation=None), down.bias)
 
 

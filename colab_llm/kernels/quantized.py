@@ -14,6 +14,7 @@ WIDTHS = (8, 6, 5, 4, 3, 2)
 E4M3_SHRINK = 256
 _E4M3 = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float() / E4M3_SHRINK
 E4M3_LEVELS = tuple(_E4M3.nan_to_num().tolist())
+FP4_LEVELS = tuple(sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6))  # e2m1
 
 
 class Run(NamedTuple):

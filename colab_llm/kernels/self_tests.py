@@ -12,16 +12,30 @@ import torch
 from torch import Tensor
 
 from colab_llm.errors import EngineError
-from colab_llm.kernels.backend import KernelBackend, Rotary
+from colab_llm.kernels.backend import KernelBackend, Rotary, SelfTest
 from colab_llm.kernels.batch import Batch, pack
-from colab_llm.kernels.blocks import BLOCK_SIZE, Chunk, blocks_for
-from colab_llm.kernels.kv_cache import decode, encode
-from colab_llm.kernels.linear import JoinedLinear, Packed
+from colab_llm.kernels.blocks import BLOCK_SIZE, NULL_BLOCK, Chunk, blocks_for
+from colab_llm.kernels.experts import Expert, Routing
+from colab_llm.kernels.linear import JoinedLinear, Projection, Weight
 from colab_llm.kernels.quantized import E4M3_LEVELS, WIDTHS, QuantizedWeight, Run
+from colab_llm.kernels.recurrent import DeltaWeights
+from colab_llm.kernels.reference.attention import split_queries
 from colab_llm.kernels.reference.backend import EXACT
-from colab_llm.kernels.reference.linear import PlainLinear
-from colab_llm.kernels.shapes import AttentionShape, LinearShape, NormShape, WeightFormat
+from colab_llm.kernels.shapes import (
+    PLAIN_KINDS,
+    PLAIN_QKV,
+    AttentionShape,
+    ExpertsShape,
+    GateShape,
+    LinearShape,
+    NormShape,
+    QkvLayout,
+    RecurrentShape,
+    Shape,
+    WeightFormat,
+)
 from colab_llm.kernels.trellis import BLOCK, MULTIPLIERS, Trellis
+from colab_llm.settings import Level
 
 TOLERANCE = 0.02  # of a row's largest value: rounding is near 0.001, a wrong index near 1
 # A test has about this many outputs at most, to spare memory. No GPU's launch changes past it.
@@ -34,16 +48,108 @@ def agree(got: Tensor, want: Tensor, tolerance: float = TOLERANCE) -> bool:
     return bool((error <= tolerance * want.float().abs().amax(-1)).all())
 
 
-def require_agreement(what: str, got: Tensor, want: Tensor) -> None:
-    if not agree(got, want):
+def require_agreement(what: str, got: Tensor, want: Tensor, tolerance: float = TOLERANCE) -> None:
+    if not agree(got, want, tolerance):
         raise EngineError(f"{what} gave a wrong result")
 
 
+def of_shape(
+    level: Level,
+    shape: Shape,
+    kernels: KernelBackend,
+    device: torch.device,
+    token_counts: Sequence[int],
+    chunk_lengths: Sequence[int],
+) -> SelfTest:
+    """The counts and lengths are those that reach each variant of the backend's kernels."""
+    match shape:
+        case LinearShape():
+            what, run = "the quantized matmul", partial(check_linear, token_counts=token_counts)
+        case ExpertsShape():
+            what, run = "the experts' kernels", partial(check_experts, token_counts=token_counts)
+        case NormShape():
+            what, run = "the norm kernel", partial(check_norm)
+        case GateShape():
+            what, run = "the gate kernel", partial(check_gate)
+        case AttentionShape():
+            what, run = "the attention kernel", partial(check_attention, lengths=chunk_lengths)
+        case RecurrentShape():
+            what, run = "the recurrent kernel", partial(check_recurrent, lengths=chunk_lengths)
+    return SelfTest(level, what, partial(run, shape, kernels, device))  # type: ignore[arg-type]
+
+
 def check_norm(shape: NormShape, kernels: KernelBackend, device: torch.device) -> None:
-    x = torch.randn(3, shape.size, device=device)
-    weight = torch.randn(shape.size, device=device).to(shape.dtype)
-    want = EXACT.rms_norm(x, weight, 1e-5)
-    require_agreement("the norm kernel", kernels.rms_norm(x, weight, 1e-5), want)
+    x, residual = torch.randn(2, 3, shape.size, device=device)
+    weights = torch.randn(shape.copies, shape.size, device=device).to(shape.dtype)
+
+    def run(backend: KernelBackend) -> Tensor:
+        if shape.residual:
+            return backend.rms_norm(x, weights[0], 1e-5, residual, 0.5)
+        return torch.stack(list(backend.rms_norms(x, weights, 1e-5)))
+
+    require_agreement("the norm kernel", run(kernels), run(EXACT))
+
+
+def check_gate(shape: GateShape, kernels: KernelBackend, device: torch.device) -> None:
+    operands = torch.randn(3, 40, device=device), torch.randn(3, 80, device=device)[:, 40:]
+    got = kernels.gate(*operands, shape.activation)
+    require_agreement("the gate kernel", got, shape.activation(*operands))
+
+
+def check_experts(
+    shape: ExpertsShape, kernels: KernelBackend, device: torch.device, token_counts: Sequence[int]
+) -> None:
+    randn, count = partial(torch.randn, device=device), min(shape.count, shape.top_k + 2)
+
+    def projection(form: WeightFormat) -> Projection:
+        return Projection(random_weight(form, device), randn(form.n).to(kernels.dtype) / 4)
+
+    experts = [
+        Expert([*map(projection, shape.gate_up)], projection(shape.down)) for _ in range(count)
+    ]
+    routing = Routing(shape.top_k, True, shape.sigmoid, randn(count) / 100, randn(count).abs() + 1)
+    ours, reference = (x.experts(experts, shape.activation, routing) for x in (kernels, EXACT))
+    x = randn(max(token_counts), shape.down.n).to(torch.float32 if shape.wide else kernels.dtype)
+    logits, residual = randn(len(x), count).to(kernels.dtype), randn(x.shape)
+    want = reference.mix(x.float(), logits, residual)
+    for tokens in token_counts:
+        got = ours.mix(x[:tokens], logits[:tokens], residual[:tokens])
+        require_agreement("the experts' kernels", got, want[:tokens], 2 * TOLERANCE)
+
+
+def check_recurrent(
+    shape: RecurrentShape, kernels: KernelBackend, device: torch.device, lengths: Sequence[int]
+) -> None:
+    """Two prompts, then draft tokens of which one sequence keeps two and the other none."""
+    randn, heads = partial(torch.randn, device=device), shape.value_heads
+    vectors = randn(shape.taps, shape.channels) / 2, -randn(heads).abs(), randn(heads)
+    weights = DeltaWeights(shape, *vectors, randn(shape.value_size), 1e-6)
+    states = torch.full((2, 2, shape.state_values), torch.nan, device=device)
+    short, long = min(lengths), max(lengths)
+    for steps in (
+        [(0, short, 0, 0), (0, long, 0, 0)],
+        [(short, 4, 0, 3), (long, 2, 0, 1)],
+        [(short + 3, 1, 2, 0), (long + 1, 1, 0, 0)],
+    ):
+        table = [NULL_BLOCK] * blocks_for(long + 2)
+        batch = _batch(
+            device,
+            *(
+                Chunk([0] * length, position, table, slot, lag=lag, drafts=drafts)
+                for slot, (position, length, lag, drafts) in enumerate(steps)
+            ),
+        )
+        qkvz = randn(len(batch.tokens), shape.channels + heads * shape.value_size).to(kernels.dtype)
+        ba = randn(len(qkvz), 2 * heads).to(kernels.dtype)
+        want = EXACT.gated_delta(qkvz.float(), ba, states[0], batch, weights)
+        got = kernels.gated_delta(qkvz, ba, states[1], batch, weights)
+        require_agreement("the recurrent kernel", got, want)
+
+
+def _batch(device: torch.device, *chunks: Chunk) -> Batch:
+    rows = sum(len(chunk.tokens) for chunk in chunks)
+    packed, spans = pack(chunks, rows)
+    return Batch.view(torch.from_numpy(packed).to(device), rows, spans)
 
 
 def check_linear(
@@ -54,9 +160,11 @@ def check_linear(
     forms = [replace(f, n=min(f.n, MAX_OUTPUTS + f.n % (2 * BLOCK))) for f in shape.forms]
     weights = [random_weight(form, device, permutation) for form in forms]
     bias = randn(sum(form.n for form in forms)).to(kernels.dtype) if shape.bias else None
-    ours = kernels.linear_of(weights, bias, shape.gated)
+    ours = kernels.linear_of(weights, bias, shape.activation)
     assert ours
-    reference = JoinedLinear([PlainLinear(weight, None, False) for weight in weights], shape.gated)
+    reference = JoinedLinear(
+        [EXACT.linear([Projection(each)]) for each in weights], shape.activation
+    )
     reference.bias = bias
     x = randn(max(token_counts), k).to(kernels.dtype)
     want = reference.project(x.float())
@@ -70,7 +178,7 @@ def check_linear(
 
 def random_weight(
     form: WeightFormat, device: torch.device, permutation: Tensor | None = None
-) -> Packed:
+) -> Weight:
     """A weight that packs to `form`, and takes inputs near 1 to outputs near 1."""
     n, k = form.n, form.k
     randint = partial(torch.randint, dtype=torch.uint8, device=device)
@@ -78,6 +186,8 @@ def random_weight(
     def scales(*shape: int) -> Tensor:
         return torch.rand(shape, device=device) + 0.5
 
+    if form.kind in PLAIN_KINDS.values():
+        return (torch.randn(n, k, device=device) / k**0.5).to(getattr(torch, form.kind))
     if form.kind in MULTIPLIERS:
         rows, inputs = n + -n % BLOCK, k + -k % BLOCK
         rings = randint(256, (rows // 16, inputs // 16, int(32 * form.bits))).view(torch.int32)
@@ -109,25 +219,39 @@ def check_attention(
     ends = (5 + max(lengths), 1, BLOCK_SIZE, BLOCK_SIZE + 1, max(40 * BLOCK_SIZE, window + 20))
     counts = [blocks_for(end) for end in ends]
     tables = [each.tolist() for each in (torch.randperm(sum(counts)) + 1).split(counts)]
-    singles = [Chunk([0], end - 1, table) for end, table in zip(ends[1:], tables[1:], strict=True)]
-    for length in lengths:
-        rows = len(singles) + length
-        packed, spans = pack([*singles, Chunk([0] * length, 5, tables[0])], rows)
-        batch = partial(Batch.view, torch.from_numpy(packed).to(device), rows, spans)
-        qkv = randn(rows, shape.heads + 2 * shape.kv_heads, shape.size).half()
-        cache = encode(
-            randn(sum(counts) + 1, 2, shape.kv_heads, BLOCK_SIZE, shape.size), kernels.cache_dtype
-        )
+    caches = [x.new_cache(shape, sum(counts) + 1, device) for x in (kernels, EXACT)]
+    norms = (1 + randn(2, shape.size) / 4).to(kernels.dtype) if shape.norms else None
+
+    def stored(chunks: list[Chunk], layout: QkvLayout) -> list[tuple[Tensor, Tensor, Batch]]:
+        """Attention's operands for our kernels and for the reference, after each one's store."""
+        batch = _batch(device, *chunks)
+        rows, width = len(batch.tokens), layout.width(shape.heads, shape.kv_heads)
+        qkv = randn(rows, width, shape.size).to(kernels.dtype)
         angle = randn(rows, shape.rotated // 2).repeat(1, 2) * 3
-        norms = (1 + randn(2, shape.size) / 4).half() if shape.norms else None
-        rotary = Rotary(angle.cos(), angle.sin(), norms, 1e-6) if shape.rotated else None
-        want_qkv, want_cache = qkv.float(), decode(cache, torch.float32)
-        EXACT.rotate_and_store(want_qkv, want_cache, batch(), rotary)
-        kernels.rotate_and_store(qkv, cache, batch(), rotary)
-        require_agreement("the rotary kernel", decode(cache, torch.float32), want_cache)
-        # A softcap shows only on scores near it.
-        how = ((shape.softcap or 8) / 8 * shape.size**-0.5, shape.window, shape.softcap)
-        want = EXACT.attend(qkv.float(), cache, batch(), *how)
-        got = kernels.attend(qkv, cache, batch(), *how)
-        require_agreement("the rotary kernel", qkv[:, : shape.heads], want_qkv[:, : shape.heads])
-        require_agreement("the attention kernel", got, want)
+        options = norms, 1e-6, shape.interleaved, shape.value_norm
+        rotary = Rotary(angle.cos(), angle.sin(), *options) if shape.rotated else None
+        operands = [
+            (qkv, caches[0], batch),
+            (qkv.float().clone(), caches[1], replace(batch, memo={})),
+        ]
+        for backend, own in zip((kernels, EXACT), operands, strict=True):
+            backend.rotate_and_store(*own, rotary, layout)
+        return operands
+
+    contexts = [Chunk([0] * end, 0, table) for end, table in zip(ends, tables, strict=True)]
+    stored(contexts, shape.layout if shape.layout.stored else PLAIN_QKV)
+    singles = [Chunk([0], end - 1, table) for end, table in zip(ends[1:], tables[1:], strict=True)]
+    # A softcap shows only on scores near it.
+    scale = min(shape.softcap or 8, 24) / 8 * shape.size**-0.5
+    how = scale, shape.window, shape.softcap, randn(shape.heads) if shape.sinks else None
+    for length in lengths:
+        ours, reference = stored([*singles, Chunk([0] * length, 5, tables[0])], shape.layout)
+        queries = (split_queries(x[0], shape.kv_heads, shape.layout)[0] for x in (ours, reference))
+        require_agreement("the rotary kernel", *queries)
+        got, want = (
+            kernels.attend(*ours, *how, shape.layout),
+            EXACT.attend(*reference, *how, shape.layout),
+        )
+        require_agreement(
+            "the attention kernel", got, want, TOLERANCE * (1 + 3 * kernels.eight_bit_cache)
+        )

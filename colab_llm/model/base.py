@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.batch import Batch
-from colab_llm.kernels.blocks import Chunk
+from colab_llm.kernels.blocks import CacheSize, Chunk
 from colab_llm.kernels.reference.linear import slow_note
-from colab_llm.kernels.shapes import AttentionShape, Shape
+from colab_llm.kernels.shapes import AttentionShape, RecurrentShape, Shape
 from colab_llm.model.layers.longrope import LongRope
 from colab_llm.model.tree import layers_of, watch_inputs
 
@@ -25,8 +25,13 @@ from colab_llm.model.tree import layers_of, watch_inputs
 @dataclass(frozen=True)
 class Cache:
     layers: list[Tensor]  # for each call of attention. Layers that share keys share a tensor
+    recurrent: Tensor | None = None  # float32 [slots, recurrent layers, state values]
     states: dict[int, Any] = field(default_factory=dict)  # what blocks do not hold, by slot
     _held: dict[int, set[int]] = field(default_factory=dict)  # each slot's blocks
+
+    @cached_property
+    def recurrent_layers(self) -> Sequence[Tensor]:
+        return () if self.recurrent is None else self.recurrent.unbind(1)
 
     def drop_stale(self, chunks: Sequence[Chunk]) -> None:
         """A sequence whose block another has taken is over. So the blocks bound the states too."""
@@ -47,10 +52,15 @@ class Model(ABC):
     tied: bool  # the LM head is the embedding
     longrope: LongRope | None
     attention: Sequence[AttentionShape] = ()  # the calls that go through blocks, in order
+    recurrent: Sequence[RecurrentShape] = ()  # the layers that keep their state in our slots
 
     @abstractmethod
     def hidden_states(self, batch: Batch, cache: Cache) -> Tensor:
         """[T, hidden size], after the last norm."""
+
+    def traced(self, cache: Cache) -> Callable[[Batch], Tensor]:
+        """`hidden_states` on one cache, perhaps faster. It calls no hooks of the layers."""
+        return partial(self.hidden_states, cache=cache)
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:
@@ -73,7 +83,7 @@ class Model(ABC):
     @property
     def state_bytes(self) -> int:
         """What a sequence holds beside its blocks, however short it is."""
-        return 0
+        return 4 * sum(shape.state_values for shape in self.recurrent)
 
     @property
     def depth(self) -> int:
@@ -103,17 +113,34 @@ class Model(ABC):
         return device
 
     @property
-    def block_bytes(self) -> int:
-        return sum(layer.nbytes for layer in set(self.new_cache(1).layers))
+    def window(self) -> int | None:
+        """The widest of its sliding windows."""
+        return max(filter(None, (shape.window for shape in self.attention)), default=None)
 
-    def new_cache(self, blocks: int) -> Cache:
+    @property
+    def block_bytes(self) -> int:
+        """Of a block in every layer."""
+        return sum(layer.nbytes for layer in set(self.new_cache(CacheSize(1, slots=0)).layers))
+
+    @property
+    def window_block_bytes(self) -> int:
+        """The share of `block_bytes` that is in layers with a sliding window."""
+        return sum(layer.nbytes for layer in set(self.new_cache(CacheSize(0, 1, 0)).layers))
+
+    def new_cache(self, size: CacheSize) -> Cache:
         layers: list[Tensor] = []
         for shape in self.attention:
+            blocks = size.window_blocks if shape.window and size.window_blocks else size.blocks
             if shape.reuses is None:
                 layers.append(self.kernels.new_cache(shape, blocks, self.device))
             else:
                 layers.append(layers[shape.reuses])
-        return Cache(layers)
+        if not self.recurrent:
+            return Cache(layers)
+        values = self.recurrent[0].state_values
+        return Cache(
+            layers, torch.empty(size.slots, len(self.recurrent), values, device=self.device)
+        )
 
     def watching(
         self, layers: Iterable[int], see: Callable[[int, Tensor], None]

@@ -16,12 +16,12 @@ from transformers import DynamicCache
 
 from colab_llm.errors import ModelError
 from colab_llm.kernels.batch import Batch, pack
-from colab_llm.kernels.blocks import Chunk
+from colab_llm.kernels.blocks import CacheSize, Chunk
 from colab_llm.kernels.reference.backend import EXACT, ReferenceBackend
 from colab_llm.model.base import Cache, Model
 from colab_llm.model.config import cause, failed_code, is_remote
 from colab_llm.model.layers.attention import PAGED
-from colab_llm.model.layers.experts import Experts
+from colab_llm.model.layers.experts import UnfusedExperts
 from colab_llm.model.layers.recurrent import BySequence, recurrent_modules
 from colab_llm.model.paged import PagedModel, TransformersModel
 from colab_llm.model.sequential import SequentialModel, Takes
@@ -100,7 +100,7 @@ class _Comparison:
         """In float32 on the reference: the attention kernels have a check of their own."""
         exact = replace(model, kernels=EXACT)
         try:
-            return all(self.steps(exact, exact.new_cache(3)))
+            return all(self.steps(exact, exact.new_cache(CacheSize(3))))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # a family's code may fail in any way on what it does not expect
@@ -114,7 +114,7 @@ class _Comparison:
 
     def state_bytes(self, model: Model, length: int) -> int:
         plain = replace(model, kernels=ReferenceBackend(model.kernels.dtype))
-        cache = plain.new_cache(2)
+        cache = plain.new_cache(CacheSize(2))
         plain.hidden_states(self.batch([Chunk([0] * length, 0, [1])]), cache)
         return _bytes_in(cache.states)
 
@@ -147,7 +147,7 @@ def _paged(comparison: _Comparison) -> PagedModel:
         undo.pop_all()
     if recurrent:
         return replace(model, sequence_bytes=comparison.state_bytes(model, LENGTH))
-    if any(isinstance(module, Experts) for module in tree.modules()):
+    if any(isinstance(module, UnfusedExperts) for module in tree.modules()):
         return replace(model, waits_for="its experts are picked on the host")
     waits = _waits(comparison, model)
     return replace(model, waits_for="its layers wait for the GPU" if waits else None)
@@ -165,7 +165,7 @@ class _NoAttention(ReferenceBackend):
 
 def _waits(comparison: _Comparison, model: PagedModel) -> bool:
     model = replace(model, kernels=_NoAttention(model.kernels.dtype))
-    batch, cache = comparison.batch([Chunk([0, 0], 0, [1])]), model.new_cache(2)
+    batch, cache = comparison.batch([Chunk([0, 0], 0, [1])]), model.new_cache(CacheSize(2))
     with (watch := Watch()):
         model.hidden_states(batch, cache)
     return watch.waits

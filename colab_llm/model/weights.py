@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,9 +14,10 @@ from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from colab_llm.errors import ModelError
 from colab_llm.kernels.linear import Packed, Projection
+from colab_llm.kernels.quantized import QuantizedWeight
 from colab_llm.kernels.reference.backend import EXACT
 from colab_llm.model.checkpoint import Checkpoint
-from colab_llm.model.quantization import looks_quantized, reader_by_tensors
+from colab_llm.model.quantization import looks_quantized, mxfp4, reader_by_tensors
 from colab_llm.model.quantization.quantize import quantize
 from colab_llm.model.quantization.reader import FLOATS, Reader
 from colab_llm.model.tree import empty_tree, layers_of
@@ -92,6 +93,10 @@ class Weights:
         if n != k and self._name(name) in self._checkpoint and self.shape(name) == (count, k, n):
             return self.tensor(name, (count, k, n)).mT
         return self.tensor(name, shape)
+
+    def mxfp4_stack(self, name: str, count: int, n: int, k: int) -> Iterator[QuantizedWeight]:
+        stored = self._name(f"{name}_blocks").removesuffix("_blocks")
+        return mxfp4.read_stack(self._checkpoint, stored, count, n, k)
 
     def projection(
         self, module: str, n: int, k: int, biased: bool = False, transposed: bool = False

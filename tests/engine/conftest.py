@@ -7,7 +7,7 @@ from tests.local_engine import start
 
 @pytest.fixture(scope="package")
 def smol_engine(smol):
-    return start(smol, dtype="auto")[0]
+    return start(smol)[0]
 
 
 @pytest.fixture(scope="package")

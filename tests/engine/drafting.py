@@ -45,7 +45,7 @@ def assert_drafts_change_nothing(engine, length=40, **more):
         patch.setattr(NgramProposer, "chances", lambda _, most: [0.9**n for n in range(most)])
         patch.setattr(NgramProposer, "propose", drafts)
         got, steps = steps_of(engine, *(replace(each, caller="other") for each in jobs))
-    assert steps < plain_steps or not engine.scheduler.supports_prefix_cache
+    assert steps < plain_steps or not engine.scheduler.blocks.supports_prefix_cache
     for ours, plain in zip(got, want, strict=True):
         assert [(o.token, o.finish) for o in ours] == [(o.token, o.finish) for o in plain]
         scores = [[o.score.logprob for o in outputs if o.score] for outputs in (ours, plain)]

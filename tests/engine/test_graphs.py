@@ -73,6 +73,9 @@ def assert_serves_a_mixed_load(engine, model):
         pytest.param("qwen3_moe", "eager", marks=slow),
         pytest.param("qwen3_5_text", "eager", marks=slow),
         pytest.param("gpt_oss", "eager", marks=slow),
+        pytest.param("starcoder2", "graphs", marks=slow),
+        pytest.param("qwen3_next", "eager", marks=slow),
+        pytest.param("falcon", "eager", marks=slow),
     ],
 )
 def test_a_model_of_each_path_serves_a_mixed_load_and_compiles_nothing_more(

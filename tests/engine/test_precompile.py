@@ -8,7 +8,7 @@ from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.startup import Startup
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
-from colab_llm.kernels.shapes import LinearShape, NormShape
+from colab_llm.kernels.shapes import PLAIN_KINDS, GateShape, LinearShape, NormShape
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
 from tests.gptq_writer import write_gptq
@@ -22,6 +22,12 @@ def zeros(layer, x, residual=None):
     return x.new_zeros(len(x), layer.outputs)
 
 
+def takes_long_to_compile(shape):
+    if isinstance(shape, LinearShape):
+        return shape.forms[0].kind not in PLAIN_KINDS.values()  # cuBLAS serves those
+    return not isinstance(shape, NormShape | GateShape)
+
+
 @pytest.fixture
 def tried(monkeypatch):
     """What is tried during the download, and what the load then asks for."""
@@ -29,7 +35,7 @@ def tried(monkeypatch):
 
     def note(_, kernels, device, shapes):
         asked.extend(replace(s, wide=False) if isinstance(s, LinearShape) else s for s in shapes)
-        asked[:] = [shape for shape in asked if not isinstance(shape, NormShape)]
+        asked[:] = filter(takes_long_to_compile, asked[:])
 
     monkeypatch.setattr(self_tests.SelfTests, "run", note)
     monkeypatch.setattr(TiledLinear, "project", zeros)  # so that nothing is compiled
@@ -73,13 +79,13 @@ def test_exl2_is_compiled_with_its_matrices_both_joined_and_apart(tried):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "qwen3_5_text", "starcoder2"])
-def test_unfused_families_compile_during_the_download_too(tried, tmp_path, family):
+def test_other_families_compile_during_the_download_too(tried, tmp_path, family):
     write_gptq(random_model(family, **FAMILIES[family][1]), tmp_path)
     early, asked = tried(tmp_path)
     assert early == asked
 
 
 def test_so_do_experts(tried, tmp_path):
-    random_model("qwen3_moe").save_pretrained(tmp_path)
+    random_model("olmoe").save_pretrained(tmp_path)
     early, asked = tried(tmp_path, quantize="4bit")
     assert early == asked

@@ -9,15 +9,21 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from colab_llm.engine.block_manager import BlockManager
 from colab_llm.engine.scheduler import Scheduler
 from colab_llm.engine.sequence import Sequence
+from colab_llm.kernels.blocks import CacheSize
 from tests.local_engine import job
 
 BLOCKS, CHUNK, MOST = 9, 24, 4
 
 
+def scheduler_of(blocks, *rest, **options):
+    return Scheduler(BlockManager(CacheSize(blocks, slots=64)), *rest, **options)
+
+
 def test_a_long_prompt_comes_in_chunks_between_the_others_tokens():
-    scheduler = Scheduler(100, CHUNK)
+    scheduler = scheduler_of(100, CHUNK)
     short, long = Sequence(job(0, [1])), Sequence(job(1, [2] * 60))
     scheduler.add(short)
     scheduler.add(long)
@@ -30,7 +36,7 @@ def test_a_long_prompt_comes_in_chunks_between_the_others_tokens():
 
 
 def test_a_short_prompt_does_not_wait_out_a_long_one_but_its_twin_does():
-    scheduler = Scheduler(100, CHUNK)
+    scheduler = scheduler_of(100, CHUNK)
     for number, prompt in enumerate([[2] * 200, [2] * 200, [3] * 5]):
         scheduler.add(Sequence(job(number, prompt)))
     scheduler.advance(*scheduler.schedule())
@@ -49,7 +55,7 @@ def play(scheduler):
 @pytest.mark.parametrize("blocks", [1000, 60], ids=["no free slot", "no free block"])
 @pytest.mark.parametrize("prompt", [3, 40, 300])
 def test_a_second_caller_has_the_next_step_while_the_first_has_100_queued(blocks, prompt):
-    scheduler = Scheduler(blocks, CHUNK, max_running=16)
+    scheduler = scheduler_of(blocks, CHUNK, max_running=16)
     for number in range(100):
         scheduler.add(Sequence(job(number, [number] * prompt, 500, caller="ana")))
     for _ in range(30):
@@ -60,7 +66,7 @@ def test_a_second_caller_has_the_next_step_while_the_first_has_100_queued(blocks
 
 
 def test_two_callers_with_long_queues_end_up_with_half_the_places_each():
-    scheduler = Scheduler(1000, CHUNK, max_running=8)
+    scheduler = scheduler_of(1000, CHUNK, max_running=8)
     for number in range(60):
         scheduler.add(
             Sequence(job(number, [number] * 9, 500, caller="ana" if number < 30 else "bo"))
@@ -70,7 +76,7 @@ def test_two_callers_with_long_queues_end_up_with_half_the_places_each():
 
 
 def test_a_prefix_is_cached_for_its_own_caller_alone():
-    scheduler, cached = Scheduler(100, 100), []
+    scheduler, cached = scheduler_of(100, 100), []
     for caller in ("ana", "bo", "ana", "bo"):
         scheduler.add(sequence := Sequence(job(0, [3] * 40, caller=caller)))
         play(scheduler)
@@ -79,12 +85,12 @@ def test_a_prefix_is_cached_for_its_own_caller_alone():
     assert cached == [0, 0, 32, 32]
 
 
-def blocked_by_a_stream():
+def blocked_by_a_stream(waiting=4200):
     """Ana decodes in over half of the cache, and Bo's prompt needs as much."""
-    scheduler = Scheduler(513, 8192)
+    scheduler = scheduler_of(513, 8192)
     scheduler.add(Sequence(job(0, [1] * 4200, 500, caller="ana")))
     play(scheduler)
-    scheduler.add(Sequence(job(1, [2] * 4200, 500, caller="bo")))
+    scheduler.add(Sequence(job(1, [2] * waiting, 500, caller="bo")))
     assert play(scheduler) == [("ana", 1)]
     return scheduler
 
@@ -108,16 +114,15 @@ def test_those_that_passed_a_waiting_prompt_cannot_starve_it():
 
 
 def test_a_waiting_prompt_preempts_those_that_passed_it_once_that_makes_room():
-    scheduler = blocked_by_a_stream()
+    scheduler = blocked_by_a_stream(waiting=5000)
     scheduler.add(Sequence(job(2, [3] * 3950, 500, caller="cy")))
     play(scheduler)
     scheduler.remove(0)
-    scheduler.running[2].tokens.extend([1] * 100)  # so that the two no longer fit together
-    assert play(scheduler) == [("bo", 4200)] and scheduler.preemptions == 1
+    assert play(scheduler) == [("bo", 5000)] and scheduler.preemptions == 1
 
 
 def test_the_waiting_choices_of_a_request_hold_no_copy_of_its_prompt():
-    scheduler, prompt = Scheduler(2100, CHUNK), tuple(range(32_000))
+    scheduler, prompt = scheduler_of(2100, CHUNK), tuple(range(32_000))
     tracemalloc.start()
     for number in range(1024):
         scheduler.add(Sequence(job(number, prompt)))
@@ -139,7 +144,11 @@ def written_by(sequence, at):
 class Serving(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.scheduler, self.slots, self.jobs = Scheduler(BLOCKS, CHUNK, MOST, long_after=90), {}, 0
+        self.scheduler, self.slots, self.jobs = (
+            scheduler_of(BLOCKS, CHUNK, MOST, long_after=90),
+            {},
+            0,
+        )
 
     @rule(
         common=st.integers(0, 50),

@@ -23,12 +23,12 @@ from colab_llm.kernels.batch import Batch, pack
 from colab_llm.kernels.blocks import Chunk
 from colab_llm.kernels.device import kernels_at
 from colab_llm.kernels.self_tests import random_weight
-from colab_llm.kernels.shapes import AttentionShape, LinearShape, WeightFormat
+from colab_llm.kernels.shapes import SILU, AttentionShape, LinearShape, WeightFormat
 from colab_llm.kernels.triton.backend import MATMUL_TOKENS
 from colab_llm.kernels.triton.linear import FUSED_TOKENS, TiledLinear
 
 N = 640  # the fewest outputs at which a T4 takes two tiles a program
-USUAL = LinearShape((WeightFormat("asymmetric", N, 3584, 4, 128),), bias=True, gated=True)
+USUAL = LinearShape((WeightFormat("asymmetric", N, 3584, 4, 128),), bias=True, activation=SILU)
 OTHERS = [
     LinearShape((WeightFormat("symmetric", N, 4096, 0),), permuted=True, residual=True),
     LinearShape((WeightFormat("levels", N, 576, 4, 64),)),
@@ -114,7 +114,7 @@ def launcher(variant, dtype=torch.float16):
     k = variant.forms[0].k
     order = torch.randperm(k).int() if variant.permuted else None
     weights = [random_weight(form, "cpu", order) for form in variant.forms]
-    layer = TiledLinear(weights, half(N) if variant.bias else None, variant.gated, fused=True)
+    layer = TiledLinear(weights, half(N) if variant.bias else None, variant.activation, fused=True)
     return lambda tokens: layer.project(
         half(tokens, k).to(dtype), torch.empty(tokens, N) if variant.residual else None
     )

@@ -4,7 +4,6 @@ import inspect
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
@@ -13,11 +12,12 @@ from colab_llm.kernels import self_tests
 from colab_llm.kernels.device import kernels_at
 from colab_llm.kernels.linear import Projection, fold_permutation
 from colab_llm.kernels.quantized import QuantizedWeight, Run
-from colab_llm.kernels.reference.backend import EXACT, ReferenceBackend
+from colab_llm.kernels.reference.backend import EXACT
 from colab_llm.kernels.reference.linear import slow_note
 from colab_llm.kernels.self_tests import random_weight
-from colab_llm.kernels.shapes import WeightFormat
+from colab_llm.kernels.shapes import SILU, WeightFormat
 from tests.conftest import DEVICE
+from tests.kernels.formulas import dense
 from tests.kernels.self_testing import run_self_tests
 
 triton = pytest.importorskip("triton")
@@ -36,53 +36,6 @@ def weight_of(kind, n, k, bits, group=0, permuted=False):
     return random_weight(WeightFormat(kind, n, k, bits, group), DEVICE, order if permuted else None)
 
 
-def dense(weight):
-    """The float32 [N, K] that a weight stands for, worked out one bit or code at a time."""
-    if torch.is_tensor(weight):
-        return weight.float()
-    return (dense_codes if isinstance(weight, QuantizedWeight) else dense_trellis)(weight).to(
-        DEVICE
-    )
-
-
-def dense_codes(weight):
-    device = weight.codes.device
-    group = torch.arange(weight.shape[1], device=device) // weight.group
-    if weight.bits == 8 and weight.levels:
-        values = weight.codes.view(torch.float8_e4m3fn).float() / 256
-    elif weight.levels:
-        values = torch.tensor(weight.levels, device=device)[weight.codes.long()]
-    elif weight.zero is None:
-        middles = [2 ** (bits - 1) for bits, inputs in weight.runs for _ in range(inputs)]
-        values = weight.codes.float() - torch.tensor(middles, device=device)
-    else:
-        values = weight.codes.float() - weight.zero[:, group]
-    values = values * weight.scale[:, group]
-    return values if weight.permutation is None else values[:, weight.permutation.argsort()]
-
-
-def dense_trellis(weight):
-    words = weight.rings.cpu().numpy()
-    ring = np.unpackbits(words.astype(">i4").view(np.uint8), axis=2)
-    tiles = np.zeros((len(words), 16, words.shape[1], 16))
-    for i in range(256):
-        end, (t, j) = (i + 1) * words.shape[2] // 8, divmod(i, 8)
-        state = ring[..., range(end - 16, end)] @ (1 << np.arange(15, -1, -1))
-        if weight.codebook == "mul1":
-            total = sum(state * 0x83DCD12D >> at & 255 for at in (0, 8, 16, 24))
-            value = (1024 + total) * 887 / 2**17 - 1329 / 2**7
-        else:
-            x = state * 0xCBAC1FED if weight.codebook == "mcg" else state * 89226354 + 64248484
-            x = x & 0x8FFF8FFF ^ 0x3B603B60
-            value = sum(half.astype(np.uint16).view(np.float16) for half in (x, x >> 16))
-        tiles[:, t // 4 + j // 4 * 8, :, t % 4 * 2 + j % 2 + j // 2 % 2 * 8] = value
-    signs = 1 - 2.0 * (np.bitwise_count(np.arange(128)[:, None] & np.arange(128)) % 2)
-    left, right = (np.kron(np.eye(size // 8), signs / 128**0.5) for size in words.shape[:2])
-    rotated = torch.from_numpy(left @ tiles.reshape(len(left), -1) @ right).float()
-    whole = weight.output_scale.cpu()[:, None] * rotated * weight.input_scale.cpu()
-    return whole[: weight.shape[0], : weight.shape[1]]
-
-
 def assert_layer(weights, level, tokens, gated=False, extras=True, size=1):
     """`size` above 1 asks for float32 x of that magnitude."""
     x = torch.randn(tokens, weights[0].shape[1], device=DEVICE).half()
@@ -94,7 +47,9 @@ def assert_layer(weights, level, tokens, gated=False, extras=True, size=1):
         want = gate * gate.sigmoid() * factor
     residual = torch.randn_like(want) if extras else None
     parts = [Projection(w, b if extras else None) for w, b in zip(weights, biases, strict=True)]
-    got = kernels_at(level, torch.float16).linear(parts, gated).project(x, residual)
+    got = (
+        kernels_at(level, torch.float16).linear(parts, SILU if gated else None).project(x, residual)
+    )
     assert got.dtype == (torch.float32 if extras else x.dtype)
     want = want + residual if extras else want
     torch.testing.assert_close(got.float(), want, atol=3e-3 * want.abs().max(), rtol=0)
@@ -244,22 +199,10 @@ def test_runs_shorter_than_a_step_and_groups_of_uneven_sizes(level):
     assert_layer([weight], level, 2)
 
 
-@pytest.mark.parametrize("tokens", [1, 300])
-@pytest.mark.parametrize(("kind", "n", "group"), [("asymmetric", 1088, 32), ("symmetric", 48, 128)])
-def test_torchs_cpu_kernel_is_within_bfloat16s_rounding(tokens, kind, n, group):
-    weight = random_weight(WeightFormat(kind, n, 576, 4, group), "cpu", torch.randperm(576).int())
-    x, bias = torch.randn(tokens, 576), torch.randn(n)
-    got = (
-        ReferenceBackend(torch.float32, cpu_int4=True).linear([Projection(weight, bias)]).project(x)
-    )
-    want = x @ dense_codes(weight).T + bias
-    torch.testing.assert_close(got, want, atol=0.01 * want.abs().max(), rtol=0)
-
-
 @pytest.mark.parametrize("sizes", [[64, 64], [128]])
 def test_the_order_of_down_folds_into_gate_and_up(sizes):
     def mlp(gate_up, down):
-        first = EXACT.linear(gate_up, gated=True)
+        first = EXACT.linear(gate_up, activation=SILU)
         return EXACT.linear([down])(first(x))
 
     x, down = torch.randn(3, 32, device=DEVICE), weight_of("asymmetric", 32, 64, 4, 32, True)
@@ -298,7 +241,7 @@ def test_the_check_of_a_layer_too_wide_for_it_compiles_what_the_layer_runs(form,
     monkeypatch.setattr(self_tests, "require_agreement", lambda *_: None)
     monkeypatch.setattr(torch, "mm", lambda *_, out: out)
     kernels, compiled = kernels_at("eager", torch.float16), set()
-    layer = kernels.linear([Projection(weight_of(*form)) for _ in range(2)], gated=True)
+    layer = kernels.linear([Projection(weight_of(*form)) for _ in range(2)], activation=SILU)
     run_self_tests(kernels, *layer.shapes(), DEVICE)
     checked = set(compiled)
     for tokens in (1, 16, 64, 130):

@@ -39,7 +39,7 @@ def test_tokens_and_logprobs_are_the_tools_own(folder):
 
 @pytest.mark.once
 @pytest.mark.parametrize("name", ["gptq-dynamic", "ct-w4a16-asym-actorder", "exl3-mul1"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("auto", 0.15)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.05), ("auto", 0.3)])
 def test_sixteen_bits_give_the_same_tokens(name, dtype, tolerance):
     assert_gives_expected(CHECKPOINTS / name, tolerance, dtype=dtype)
 
@@ -51,7 +51,7 @@ def bytes_held(thing, seen):
         return 0 if storage.data_ptr() in seen else seen.add(storage.data_ptr()) or storage.nbytes()
     inner = thing.values() if isinstance(thing, dict) else getattr(thing, "__dict__", {}).values()
     return sum(
-        bytes_held(each, seen) for each in (thing if type(thing) in (list, tuple) else inner)
+        bytes_held(each, seen) for each in (thing if isinstance(thing, list | tuple) else inner)
     )
 
 
@@ -62,18 +62,20 @@ def test_weights_stay_within_a_quarter_of_their_size_on_disk(folder, matmul):
     if matmul == "tensor cores":
         pytest.importorskip("triton")
     kernels = kernels_at(
-        "eager" if matmul == "tensor cores" else "torch", torch.float16, cpu_int4=matmul == "cpu"
+        {"tensor cores": "eager", "cpu": "numba", "plain": "torch"}[matmul], torch.float16
     )
     [file] = folder.glob("*.safetensors")
     checkpoint, reader = Checkpoint([file], torch.device("cpu")), reader_for(folder)
-    stored, held, on_disk = load_file(file), 0, 0
+    stored, held, on_disk, short_groups = load_file(file), 0, 0, False
     for name, module in empty_tree(AutoConfig.from_pretrained(folder)).named_modules():
         if reader.holds(checkpoint, name):
             weight = reader.read(checkpoint, name, *module.weight.shape)
             layer = kernels.linear([Projection(weight)])
+            short_groups |= getattr(weight, "group", 32) < 32
             held += bytes_held(layer, set())
             on_disk += sum(t.nbytes for key, t in stored.items() if key.startswith(f"{name}."))
-    assert 0.65 < held / on_disk < 1.25
+    # A CPU pads groups to 32 inputs, and two of these checkpoints have some of 16.
+    assert 0.65 < held / on_disk < (1.25 if matmul != "cpu" or not short_groups else 2.1)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import torch
 from colab_llm.engine.decoding.dola import layer_inputs
 from colab_llm.errors import ModelError, SettingsError
 from colab_llm.kernels.blocks import Chunk
-from colab_llm.model.cache_size import cache_bytes
+from colab_llm.model.cache_size import CacheCost
 from tests.engine.drafting import assert_drafts_change_nothing
 from tests.local_engine import assert_follows, job, run, start, tokens
 from tests.model.tiny_models import (
@@ -50,7 +50,10 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
     assert prefills >= 4, "two chunks, the short prompt, and that again after its preemption"
     assert answers[2][-1].cached_tokens == (32 if path in ("fused", "paged") else 0)
     if path in ("fused", "paged", "hybrid"):
-        assert cache_bytes(model.config, 16, torch.float32) == engine.runner.block_bytes
+        assert (
+            CacheCost.of(model.config, torch.float32, 40).of_sequence(16)
+            == engine.runner.block_bytes
+        )
 
 
 @pytest.mark.once

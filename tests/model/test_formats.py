@@ -186,7 +186,7 @@ def compressed(layout="pack-quantized", weights=(), **more):
     ("config", "named"),
     [
         ({"quant_method": "HQQ"}, "with hqq"),
-        ({"quant_method": "mxfp4"}, "with mxfp4"),
+        ({"quant_method": "vptq"}, "with vptq"),
         ({"quant_algo": "FP8"}, "with modelopt"),
         ({"group_size": 64, "bits": 4}, "does not name"),
         ({"quant_method": "gptq", "bits": 5}, "5-bit GPTQ"),

@@ -10,7 +10,7 @@ from colab_llm import serve
 from colab_llm.kernels.device import kernels_at
 from colab_llm.kernels.linear import Projection
 from colab_llm.kernels.self_tests import agree, random_weight
-from colab_llm.kernels.shapes import LinearShape, WeightFormat
+from colab_llm.kernels.shapes import SILU, LinearShape, WeightFormat
 from colab_llm.kernels.trellis import MULTIPLIERS
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization import reader_for
@@ -49,7 +49,7 @@ def test_each_decoder_at_the_shapes_of_a_7b(kind, bits, group):
         WeightFormat(kind, 3584, 18944, bits, group),
     )
     for variant in (
-        LinearShape((gate_up,), gated=True),
+        LinearShape((gate_up,), activation=SILU),
         LinearShape((down,), True, True, residual=True),
     ):
         for wide in (False, True):

@@ -338,7 +338,8 @@ def test_quantize_packs_every_matrix_and_stays_near_the_model(tmp_path, family):
     model, [text] = random_model(family, vocab_size=208), prompts(20)
     model.save_pretrained(tmp_path)
     engine, _ = start(tmp_path, quantize="4bit")
-    linears = [each for each in engine.runner.model.tree.modules() if isinstance(each, Linear)]
+    modules = engine.runner.model.tree.named_modules()
+    linears = [each for name, each in modules if isinstance(each, Linear) and "router" not in name]
     assert all(isinstance(each, PlainLinear) for each in linears)
     with torch.inference_mode():
         got = engine.runner.logits(engine.runner.hidden_states([Chunk(text, 0, [1, 2])]))

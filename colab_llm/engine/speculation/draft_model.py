@@ -48,7 +48,10 @@ class DraftModelProposer:
             if proposed := self._proposed.get(sequence):
                 computed = min(sequence.computed, start + len(proposed))
             if computed // BLOCK_SIZE < sequence.computed // BLOCK_SIZE:  # it may get shared
-                behind.append(sequence.chunk(computed, sequence.computed))
+                tokens = sequence.tokens[computed : sequence.computed]
+                behind.append(
+                    Chunk(tokens, computed, sequence.blocks, sequence.slot, sequence.long)
+                )
                 computed = sequence.computed
             self._computed[sequence] = computed
         self._proposed = {}

@@ -11,7 +11,7 @@ from colab_llm.engine.sequence import Sequence
 from colab_llm.engine.speculation.cost_model import AcceptanceRate, Candidate, CostModel
 from colab_llm.engine.speculation.ngram import NgramProposer
 from colab_llm.engine.step import Forward
-from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS
+from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS, MAX_RECURRENT_DRAFTS
 
 MAX_DRAFTS = 15  # for one sequence
 MAX_SPECULATING = 16  # sequences. With more, a step has no idle arithmetic for drafts to use
@@ -47,6 +47,7 @@ class Speculator:
         self._began = 0.0  # the step, if it is one to learn costs from
         self._from_model: dict[Sequence, list[int]] = {}  # this step's
         self._steps_without = 0
+        self._max_drafts = MAX_RECURRENT_DRAFTS if scheduler.blocks.is_recurrent else MAX_DRAFTS
 
     @property
     def is_dormant(self) -> bool:
@@ -117,7 +118,7 @@ class Speculator:
             self._histories[sequence] = _History(NgramProposer(sequence.tokens))
         history = self._histories[sequence]
         history.ngram.follow(sequence.tokens)
-        most = min(MAX_DRAFTS, sequence.job.max_tokens - sequence.generated - 1)
+        most = min(self._max_drafts, sequence.job.max_tokens - sequence.generated - 1)
         chances, rate = history.ngram.chances(most), history.model_rate.value
         if self._proposer and rate - proposer_cost > max(chances, default=0):
             return [Candidate(rate**count, count) for count in range(1, most + 1)], None

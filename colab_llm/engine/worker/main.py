@@ -13,6 +13,7 @@ import torch
 
 from colab_llm.engine.messages import Boot, Failed, Heartbeat, Located, Progress
 from colab_llm.engine.worker.link import Link
+from colab_llm.engine.worker.threads import ThreadGovernor
 from colab_llm.errors import ColabLLMError, EngineError, SettingsError
 from colab_llm.hub import downloads
 from colab_llm.hub.plan import Plan, plan_model
@@ -65,8 +66,14 @@ def _serve(link: Link, boot: Boot) -> None:
 
 def _run_steps(engine: "Engine", link: Link) -> NoReturn:
     """Messages in, a step, outputs out."""
-    next_heartbeat = 0.0
+    next_heartbeat, kernels = 0.0, engine.runner.model.kernels
+    governor, threads = (
+        ThreadGovernor(1 if engine.runner.device.type == "cuda" else torch.get_num_threads()),
+        0,
+    )
     while True:
+        if threads != (threads := governor.threads()):
+            kernels.use_threads(threads)
         if time.monotonic() >= next_heartbeat:
             link.say(_heartbeat(engine))
             next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS

@@ -14,12 +14,19 @@ from torch import nn
 from colab_llm.hub.listing import Headers
 from colab_llm.hub.plan import Plan
 from colab_llm.kernels.quantized import WIDTHS
-from colab_llm.kernels.shapes import LinearShape, NormShape, Shape, WeightFormat
+from colab_llm.kernels.shapes import (
+    PLAIN_KINDS,
+    AttentionShape,
+    LinearShape,
+    NormShape,
+    Shape,
+    WeightFormat,
+)
 from colab_llm.kernels.trellis import MULTIPLIERS
 from colab_llm.model.cache_size import attention_shapes
 from colab_llm.model.files import read_json
 from colab_llm.model.layers.experts import holds_experts
-from colab_llm.model.layers.fused import FAMILIES, attention_shape
+from colab_llm.model.layers.spec import LayerSpec, LinearSpec, fusable_specs
 from colab_llm.model.quantization.exl3 import HALF_WORDS
 from colab_llm.model.quantization.quantize import GROUP
 from colab_llm.model.tree import empty_tree
@@ -30,20 +37,23 @@ _PACKED_TENSORS = ("qweight", "weight_packed", "q_weight", "trellis")
 def expected_shapes(plan: Plan) -> Iterator[Shape]:
     """The likeliest first, since the download may end before they do."""
     tree = empty_tree(plan.config)
-    fused = tree.config.model_type in FAMILIES
-    yield from dict.fromkeys(_fused_shapes(plan, tree) if fused else _unfused_shapes(plan, tree))
+    specs = fusable_specs(tree)
+    yield from dict.fromkeys(
+        _fused_shapes(plan, tree, specs) if specs else _unfused_shapes(plan, tree)
+    )
+
+
+def _packed_modules(plan: Plan) -> dict[str, str]:
+    """The checkpoint's name for each, by its `_tail`."""
+    tensors = (name.rpartition(".") for name in plan.headers or {})
+    return {_tail(module): module for module, _, tensor in tensors if tensor in _PACKED_TENSORS}
 
 
 def _unfused_shapes(plan: Plan, tree: Any) -> Iterator[Shape]:
     """transformers' own layers, which give float32 to each matrix and norm."""
     yield from attention_shapes(plan.config)
     usual, permuted = _usual_form(plan), _is_permuted(plan)
-    headers = plan.headers or {}
-    packed = {
-        _tail(module): module
-        for module, _, tensor in (name.rpartition(".") for name in headers)
-        if tensor in _PACKED_TENSORS
-    }
+    headers, packed = plan.headers or {}, _packed_modules(plan)
     for name, module in tree.named_modules():
         if isinstance(module, nn.Linear) and (plan.quantize or _tail(name) in packed):
             n, k = module.weight.shape
@@ -63,46 +73,47 @@ def _tail(module: str) -> str:
     return re.sub(r"^\D*\.(?=\d+\.|lm_head$)", "", module)
 
 
-def _fused_shapes(plan: Plan, tree: Any) -> Iterator[Shape]:
-    backbone = tree.model
-    rotated = 2 * len(backbone.rotary_emb.inv_freq)
-    yield attention_shape(backbone.layers[0].self_attn, rotated)
+def _fused_shapes(plan: Plan, tree: Any, specs: list[LayerSpec]) -> Iterator[Shape]:
+    for mixer in (spec.mixer for spec in specs):
+        yield replace(mixer, reuses=None) if isinstance(mixer, AttentionShape) else mixer
     # float32 is the less likely: for the head under DoLa, and for a large model's last MLPs.
-    yield from sorted(_fused_linears(plan, backbone), key=lambda shape: shape.wide)
+    yield from sorted(_fused_linears(plan, tree, specs), key=lambda shape: shape.wide)
 
 
-def _fused_linears(plan: Plan, backbone: Any) -> Iterator[LinearShape]:
-    usual, permuted, headers = _usual_form(plan), _is_permuted(plan), plan.headers or {}
-    config, attention = backbone.config, backbone.layers[0].self_attn
-    size, inner = config.hidden_size, config.intermediate_size
-    heads = config.num_attention_heads * attention.head_dim
-    keys = config.num_key_value_heads * attention.head_dim
-    bias = (getattr(attention, "q_proj", None) or attention.qkv_proj).bias is not None
+def _fused_linears(plan: Plan, tree: Any, specs: list[LayerSpec]) -> Iterator[LinearShape]:
+    usual, headers, packed = _usual_form(plan), plan.headers or {}, _packed_modules(plan)
 
-    def layer(part_of: str, outputs: dict[str, int], k: int, **how: bool) -> Iterator[LinearShape]:
-        trellises = [_trellis(headers, part_of + name, n, k) for name, n in outputs.items()]
+    def expected(prefix: str, role: str, linear: LinearSpec) -> Iterator[LinearShape]:
+        names = [prefix + name for name in linear.modules]
+        modules = [tree.get_submodule(name) for name in names]
+        sizes, k = [each.out_features for each in modules], modules[0].in_features
+        bias = any(each.bias is not None for each in modules)
+        shape = LinearShape((), False, bias, linear.activation, linear.residual)
+        stored = [packed.get(_tail(name), "") for name in names]
+        trellises = [_trellis(headers, name, n, k) for name, n in zip(stored, sizes, strict=True)]
         if all(trellises):
-            yield LinearShape(tuple(filter(None, trellises)), **how)
-        elif usual:
-            how["permuted"] = permuted and "down_proj" not in outputs  # that order is folded away
-            yield LinearShape((replace(usual, n=sum(outputs.values()), k=k),), **how)
+            yield replace(shape, forms=tuple(filter(None, trellises)))
+        elif usual and ((plan.quantize and role != "ba") or (any(stored) if headers else prefix)):
+            # The permutation of `down` is folded into the matrix before it.
+            shape = replace(shape, permuted=_is_permuted(plan) and role != "down")
+            yield replace(shape, forms=(replace(usual, n=sum(sizes), k=k),))
             if not usual.bits:  # EXL2's matrices are joined only where their widths agree
-                yield LinearShape(tuple(replace(usual, n=n, k=k) for n in outputs.values()), **how)
+                yield replace(shape, forms=tuple(replace(usual, n=n, k=k) for n in sizes))
+        else:
+            yield replace(shape, forms=(_plain_form(plan, sum(sizes), k),))
 
-    for index in range(len(backbone.layers)):
-        attends, mlp = f"model.layers.{index}.self_attn.", f"model.layers.{index}.mlp."
-        yield from layer(
-            attends, {"q_proj": heads, "k_proj": keys, "v_proj": keys}, size, bias=bias
-        )
-        yield from layer(attends, {"o_proj": size}, heads, residual=True)
-        for wide in (False, True):
-            yield from layer(
-                mlp, {"gate_proj": inner, "up_proj": inner}, size, gated=True, wide=wide
-            )
-            yield from layer(mlp, {"down_proj": size}, inner, residual=True, wide=wide)
-    if plan.quantize or any(f"lm_head.{tensor}" in headers for tensor in _PACKED_TENSORS):
-        for wide in (False, True):
-            yield from layer("", {"lm_head": config.vocab_size}, size, wide=wide)
+    layers = [(f"model.layers.{at}.", *x) for at, spec in enumerate(specs) for x in spec.linears]
+    for prefix, role, linear in [*layers, ("", "head", LinearSpec(("lm_head",)))]:
+        for shape in expected(prefix, role, linear):
+            if not role.startswith("per_layer"):
+                yield shape
+            if role not in ("qkv", "ba", "out"):
+                yield replace(shape, wide=True)
+
+
+def _plain_form(plan: Plan, n: int, k: int) -> WeightFormat:
+    dtype = plan.config.dtype if plan.config.dtype in PLAIN_KINDS else torch.float16
+    return WeightFormat(PLAIN_KINDS[dtype], n, k, 8 * dtype.itemsize)  # type: ignore[index, union-attr]
 
 
 def _stated(plan: Plan) -> Mapping[str, Any]:

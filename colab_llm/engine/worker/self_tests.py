@@ -56,7 +56,14 @@ def check_replay(runner: ModelRunner) -> None:
     vocabulary = runner.model.vocabulary
     for position, lengths in ((0, [1]), (1, [1]), (0, [5, 3, SIZES[1]])):
         chunks = [
-            Chunk(torch.randint(vocabulary, (length,)).tolist(), position, [block])
+            # As a draft, a later token leaves any recurrent state as it is for the second run.
+            Chunk(
+                torch.randint(vocabulary, (length,)).tolist(),
+                position,
+                [block],
+                block,
+                drafts=position,
+            )
             for block, length in enumerate(lengths, NULL_BLOCK + 1)
         ]
         replayed = runner.hidden_states(chunks).clone()  # first, or it would find the cache filled
@@ -73,6 +80,8 @@ def run_largest_step(runner: ModelRunner, sampler: Sampler, chunk: int, context:
     """
     for layer in runner.cache.layers:
         layer[NULL_BLOCK] = 0
+    if runner.cache.recurrent is not None:
+        runner.cache.recurrent[0] = 0
     blocks, chunk = [NULL_BLOCK] * blocks_for(context), min(chunk, context)
     first, last = Chunk([0], 0, blocks), Chunk([0] * (chunk - 1), context - chunk + 1, blocks)
     # Sequences that keep state have memory set aside for it, so one of them is enough.

@@ -8,6 +8,7 @@ from threading import Event
 
 import torch
 
+from colab_llm.engine.block_manager import BlockManager
 from colab_llm.engine.engine import Engine
 from colab_llm.engine.messages import FromEngine, Progress, Ready
 from colab_llm.engine.model_runner import ModelRunner
@@ -17,15 +18,20 @@ from colab_llm.engine.speculation.draft_model import DraftModelProposer
 from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.precompile import expected_shapes
 from colab_llm.errors import SettingsError
-from colab_llm.hub.fit import max_running
+from colab_llm.hub.fit import state_slots
 from colab_llm.hub.plan import Plan, too_large
 from colab_llm.kernels.backend import KernelBackend
-from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, blocks_for
+from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, CacheSize, blocks_for
 from colab_llm.kernels.device import Device, kernels_at
 from colab_llm.model.base import Model
+from colab_llm.model.cache_size import CacheCost
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.loader import load_model
 from colab_llm.settings import Level, ModelSettings
+
+
+def _tokens_in(size: CacheSize) -> int:
+    return (size.blocks - 1) * BLOCK_SIZE  # without the null block
 
 
 class Startup:
@@ -55,10 +61,10 @@ class Startup:
             self._refuse_what_cannot_be_honoured(models)
             self._say(Progress("warming up"))
             sampler = Sampler(model.vocabulary, model.device)
-            running = self._max_running(model)
-            blocks = self._count_blocks(models, sampler, plan.context, running)
-            context = min(plan.context, blocks * BLOCK_SIZE)
-            runner, *drafts = (self._runner(each, blocks + 1, context) for each in models)
+            size = self._cache_size(models, sampler, plan.context)
+            context, running = min(plan.context, _tokens_in(size)), min(size.slots, MAX_SEQUENCES)
+            runner = self._runner(model, size, context)
+            drafts = [self._runner(each, CacheSize(size.blocks), context) for each in models[1:]]
         except torch.OutOfMemoryError as error:
             raise too_large(self._device, "its memory ran out while loading") from error
         if context < (self._settings.max_seq_len or 0):
@@ -67,13 +73,10 @@ class Startup:
         if context < plan.context:
             notes.append(f"The cache holds {context} tokens of the model's {plan.context}.")
         long_after = model.longrope.threshold if model.longrope else None
-        scheduler = Scheduler(  # with the null block
-            blocks + 1,
-            self._chunk(model),
-            running,
-            model.supports_prefix_cache,
-            long_after=long_after,
+        blocks = BlockManager(
+            size, model.window, bool(model.recurrent), model.supports_prefix_cache
         )
+        scheduler = Scheduler(blocks, self._chunk(model), running, long_after)
         proposer = DraftModelProposer(drafts[0], sampler) if drafts else None
         engine = Engine(runner, sampler, scheduler, self._settings.speculate, proposer)
         name, level = self._device.name, self._level_of(model)
@@ -93,12 +96,13 @@ class Startup:
         )
 
     def _kernels(self) -> KernelBackend:
-        device, precision = self._device, self._settings.dtype
-        cpu_int4 = not device.is_gpu and precision in ("auto", "bfloat16")
-        eight_bit_cache = self._settings.kv_cache == "8bit"
-        blamed: Level = "torch" if self._level == "torch" else "dequantize"
-        with self._tests.blaming(blamed, "importing Triton"):
-            return kernels_at(self._level, device.dtype(precision), eight_bit_cache, cpu_int4)
+        level, precision = self._level, self._settings.dtype
+        if precision == "auto" and level == "torch" and not self._device.is_gpu:
+            precision = "float32"  # torch is slow in 16 bits on a CPU
+        dtype, eight_bit_cache = self._device.dtype(precision), self._settings.kv_cache == "8bit"
+        blamed: Level = level if level in ("numba", "torch") else "dequantize"
+        with self._tests.blaming(blamed, f"importing {'Numba' if level == 'numba' else 'Triton'}"):
+            return kernels_at(level, dtype, eight_bit_cache)
 
     def _refuse_what_cannot_be_honoured(self, models: Sequence[Model]) -> None:
         settings, reason = self._settings, models[0].no_graphs_reason
@@ -111,45 +115,52 @@ class Startup:
                 f"This model runs on transformers' own cache: {reason}. Drop --kv-cache."
             )
         for each, which in zip(models, ("model", "draft model"), strict=False):
-            if len(models) > 1 and not each.supports_prefix_cache:
+            keeps_state = not each.supports_prefix_cache or (
+                each.recurrent and each is not models[0]
+            )
+            if len(models) > 1 and keeps_state:
                 raise SettingsError(
                     f"The {which} cannot take back a rejected draft token: "
-                    f"{each.no_graphs_reason}. Drop --draft-model."
+                    f"{each.no_graphs_reason or 'its recurrent layers keep state'}. "
+                    "Drop --draft-model."
                 )
 
-    def _max_running(self, model: Model) -> int:
+    def _cache_size(self, models: Sequence[Model], sampler: Sampler, context: int) -> CacheSize:
+        """Out of the memory that steps leave free."""
         self._release_memory()
-        return max_running(self._device, self._device.free_bytes(), model.state_bytes)
-
-    def _count_blocks(
-        self, models: Sequence[Model], sampler: Sampler, context: int, running: int
-    ) -> int:
-        """How many blocks sequences may have, out of the memory that steps leave free."""
-        blocks = self._blocks_that_fit(models, running)
+        slots = state_slots(self._device, self._device.free_bytes(), models[0].state_bytes)
+        size = self._cache_that_fits(models, context, slots)
         if self._device.is_gpu:
             # Graphs hold the cache's address, so these serve only to be measured.
-            context = min(context, blocks * BLOCK_SIZE)
-            runners = [self._runner(each, self_tests.REPLAY_BLOCKS, context) for each in models]
+            context = min(context, _tokens_in(size))
+            runners = [self._runner(each, CacheSize(0), context) for each in models]
             with self._tests.blaming(self._ungraphed, "the largest step"):
                 self_tests.run_largest_step(runners[0], sampler, self._chunk(models[0]), context)
-            blocks = self._blocks_that_fit(models, running)
+            size = self._cache_that_fits(models, context, slots)
             del runners
             self._release_memory()
-        # No prefix is kept, and a recurrent model's blocks cost nothing.
-        if not models[0].supports_prefix_cache:
-            blocks = min(blocks, running * blocks_for(context))
-        return min(blocks, blocks_for(self._settings.cache_tokens or blocks * BLOCK_SIZE))
+        most = blocks_for(self._settings.cache_tokens or _tokens_in(size))
+        if not models[0].supports_prefix_cache:  # so any more would never be used
+            most = min(most, min(slots, MAX_SEQUENCES) * blocks_for(context))
+        return CacheSize(min(size.blocks, most + 1), min(size.window_blocks, most + 1), slots)
 
-    def _blocks_that_fit(self, models: Sequence[Model], running: int) -> int:
-        room = self._device.cache_bytes(self._device.free_bytes())
-        room -= running * models[0].state_bytes
-        blocks = room // sum(model.block_bytes for model in models) - 1
-        if blocks < self_tests.REPLAY_BLOCKS:
+    def _cache_that_fits(self, models: Sequence[Model], context: int, slots: int) -> CacheSize:
+        model, windowed = models[0], models[0].window_block_bytes
+        room = self._device.cache_bytes(self._device.free_bytes()) - slots * model.state_bytes
+        full = sum(each.block_bytes for each in models) - windowed
+        cost = CacheCost(full, windowed, (model.window or 0) + self._chunk(model))
+        blocks, window_blocks = cost.split(room, context) if full + windowed else (0, 0)
+        if not full + windowed:  # every layer is recurrent, so blocks only count tokens
+            blocks = slots * blocks_for(context) + self_tests.REPLAY_BLOCKS
+        if blocks <= self_tests.REPLAY_BLOCKS:
             raise too_large(self._device, "its weights leave no memory for the cache")
-        return blocks
+        return CacheSize(blocks, window_blocks, slots)
 
-    def _runner(self, model: Model, blocks: int, context: int) -> ModelRunner:
-        runner = ModelRunner(model, max(blocks, self_tests.REPLAY_BLOCKS))
+    def _runner(self, model: Model, size: CacheSize, context: int) -> ModelRunner:
+        least = self_tests.REPLAY_BLOCKS
+        window_blocks = size.window_blocks and max(size.window_blocks, least)
+        size = CacheSize(max(size.blocks, least), window_blocks, max(size.slots, least))
+        runner = ModelRunner(model, size)
         if self._level_of(model) == "graphs":
             with self._tests.blaming("graphs", "CUDA graphs"):
                 runner.capture_graphs(context)

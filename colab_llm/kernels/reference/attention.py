@@ -1,10 +1,7 @@
-"""Rotary embedding, cache store and paged attention in plain torch, on SDPA.
-
-`qkv` is [T, heads + 2 * KV heads, head size] throughout.
-"""
+"""Rotary embedding, cache store and paged attention in plain torch, on SDPA."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -15,35 +12,55 @@ from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch, Span
 from colab_llm.kernels.blocks import BLOCK_SIZE
 from colab_llm.kernels.kv_cache import decode, encode
-from colab_llm.kernels.reference.attention_sparse import SparseAttention
+from colab_llm.kernels.shapes import PLAIN_QKV, QkvLayout
 
 GROUP_TOKENS = 1 << 15  # bounds the keys and values that one gather copies
-CAPPED_QUERIES = 128  # bounds the scores that are held at once, where SDPA cannot be used
+SCORED_QUERIES = 128  # bounds the scores that are held at once, where SDPA cannot be used
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return torch.rms_norm(x.float(), weight.shape, weight.float(), eps).to(weight.dtype)
 
 
-def rotate_and_store(qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None) -> None:
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None, layout: QkvLayout = PLAIN_QKV
+) -> None:
     kv_heads = cache.shape[2]
+    queries, _ = split_queries(qkv, kv_heads, layout)
+    stored = qkv[:, qkv.shape[1] - layout.stored * kv_heads :]
+    keys, values = stored[:, :kv_heads], stored[:, -kv_heads:]
     if rotary:
-        qk = qkv[:, :-kv_heads]
-        if rotary.norms is not None:
-            for part, weight in zip(qk.tensor_split([-kv_heads], 1), rotary.norms, strict=True):
-                part.copy_(rms_norm(part, weight, rotary.eps))
-        if "rotary" not in batch.memo:
-            low, high = rotary.sin.chunk(2, 1)
-            batch.memo["rotary"] = rotary.cos[:, None], torch.cat([-low, high], 1)[:, None]
-        cos, sin = batch.memo["rotary"]
-        qk = qk[..., : cos.shape[2]]
-        torch.addcmul(qk * cos, qk.roll(cos.shape[2] // 2, 2), sin, out=qk)
+        if rotary.value_norm:
+            values = torch.rms_norm(values.float(), values.shape[2:], eps=rotary.eps)
+        queries.copy_(_rotated(queries, rotary, 0))
+        keys = _rotated(keys, rotary, 1)
+    if not layout.stored:
+        return
     if ("store", kv_heads) not in batch.memo:
         batch.memo["store", kv_heads] = (
             _slots(batch, slice(None), batch.positions[:, None], kv_heads)[..., 0],
         )
-    rows = encode(qkv[:, -2 * kv_heads :], cache.dtype)
+    rows = encode(torch.cat([keys, values.to(keys.dtype)], 1), cache.dtype)
     cache.flatten(0, 3).index_put_(batch.memo["store", kv_heads], rows)
+
+
+def split_queries(qkv: Tensor, kv_heads: int, layout: QkvLayout) -> tuple[Tensor, Tensor | None]:
+    """Views of the queries and of any gates, each [T, heads, head size]."""
+    both = qkv[:, : qkv.shape[1] - layout.stored * kv_heads]
+    return (both[:, ::2], both[:, 1::2]) if layout.gated else (both, None)
+
+
+def _rotated(heads: Tensor, rotary: Rotary, norm: int) -> Tensor:
+    if rotary.norms is not None:
+        heads = rms_norm(heads, rotary.norms[norm], rotary.eps)
+    half = rotary.cos.shape[1] // 2
+    cos, sin = rotary.cos[:, None, :half], rotary.sin[:, None, :half]
+    turning, rest = heads[..., : 2 * half], heads[..., 2 * half :]
+    low, high = (
+        (turning[..., ::2], turning[..., 1::2]) if rotary.interleaved else turning.chunk(2, 2)
+    )
+    pairs = torch.stack([low * cos - high * sin, high * cos + low * sin], 2 + rotary.interleaved)
+    return torch.cat([pairs.flatten(2).to(heads.dtype), rest], 2)
 
 
 def attend(
@@ -53,9 +70,12 @@ def attend(
     scale: float,
     window: int | None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
+    layout: QkvLayout = PLAIN_QKV,
 ) -> Tensor:
-    out = qkv.new_empty(len(qkv), qkv.shape[1] - 2 * cache.shape[2], qkv.shape[2])
-    attend_spans(out, qkv, cache, batch, batch.spans, scale, window, softcap)
+    heads = layout.heads(qkv.shape[1], cache.shape[2])
+    out = qkv.new_empty(len(qkv), heads, qkv.shape[2])
+    attend_spans(out, qkv, cache, batch, batch.spans, scale, window, softcap, sinks, layout)
     return out
 
 
@@ -68,47 +88,56 @@ def attend_spans(
     scale: float,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None,
+    layout: QkvLayout,
 ) -> None:
     kv_heads, (_, heads, size) = cache.shape[2], out.shape
-    alike = (kv_heads, window, bool(softcap), out.dtype)
+    all_queries, gates = split_queries(qkv, kv_heads, layout)
+    needs_scores = bool(softcap) or sinks is not None
+    alike = (kv_heads, window, needs_scores, out.dtype)
     if alike not in batch.memo:
         batch.memo[alike] = list(_plan(batch, spans, *alike))
     rows = cache.flatten(0, 3)
-    in_place = cache.is_cpu and cache.dtype == torch.float32 and not softcap
     for group in batch.memo[alike]:
-        if in_place and not group.is_chunk:
-            if heads not in group.sparse:
-                slots = group.slots.view(group.sequences, 2 * kv_heads, -1)
-                group.sparse[heads] = SparseAttention(slots, group.mask, heads, len(rows))
-            out[group.rows] = group.sparse[heads].attend(qkv[group.rows, :heads], rows, scale)
-            continue
         stored = decode(rows.index_select(0, group.slots), out.dtype)
         keys, values = stored.view(group.sequences, 2, kv_heads, -1, size).unbind(1)
-        queries = qkv[group.rows, :heads].view(-1, kv_heads, heads // kv_heads, size)
+        queries = all_queries[group.rows].reshape(-1, kv_heads, heads // kv_heads, size)
         if group.is_chunk:
             # On a T4 `enable_gqa` falls to the math kernel, so the heads that share keys pose as a
             # batch. As heads, their stride of 0 would make the efficient kernel misread a mask.
             queries = queries.transpose(0, 2)
-        if softcap:
-            result = _capped(queries, keys, values, group.mask, scale, softcap)
+        if needs_scores:
+            own = None if sinks is None else sinks.view(1, kv_heads, -1, 1)
+            own = own.transpose(0, 2) if own is not None and group.is_chunk else own
+            result = _by_scores(queries, keys, values, group.mask, scale, softcap, own)
         else:
             keys, values = (each.expand(len(queries), -1, -1, -1) for each in (keys, values))
             result = scaled_dot_product_attention(queries, keys, values, group.mask, scale=scale)
-        out[group.rows] = (result.transpose(0, 2) if group.is_chunk else result).flatten(1, 2)
+        result = (result.transpose(0, 2) if group.is_chunk else result).flatten(1, 2)
+        out[group.rows] = result if gates is None else result * gates[group.rows].sigmoid()
 
 
-def _capped(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float, softcap: float
+def _by_scores(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """Attention whose scores are squeezed under `softcap`, which SDPA cannot do."""
+    """Attention with a softcap or sinks, which SDPA cannot do."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -torch.inf)
     pieces = []
-    masks = mask.expand(*queries.shape[:3], -1).split(CAPPED_QUERIES, 2)
-    for piece, hidden in zip(queries.split(CAPPED_QUERIES, 2), masks, strict=True):
-        # Scaled first, so that float16 holds the products.
-        scores = ((piece * (scale / softcap)) @ keys.mT).float().tanh_().mul_(softcap).add_(hidden)
-        pieces.append(scores.softmax(3).to(values.dtype) @ values)
+    masks = mask.expand(*queries.shape[:3], -1).split(SCORED_QUERIES, 2)
+    for piece, hidden in zip(queries.split(SCORED_QUERIES, 2), masks, strict=True):
+        scores = ((piece * (scale / (softcap or 1))) @ keys.mT).float()  # float16 holds these
+        scores = (scores.tanh_().mul_(softcap) if softcap else scores).add_(hidden)
+        attended = scores.softmax(3).to(values.dtype) @ values
+        if sinks is not None:
+            attended *= (scores.logsumexp(3, keepdim=True) - sinks).sigmoid()
+        pieces.append(attended)
     return torch.cat(pieces, 2)
 
 
@@ -121,7 +150,6 @@ class _Group:
     rows: slice | Tensor
     slots: Tensor  # [sequences * 2 * KV heads * keys]
     mask: Tensor
-    sparse: dict[int, SparseAttention] = field(default_factory=dict)  # by the number of heads
 
 
 def _plan(
@@ -129,15 +157,15 @@ def _plan(
     spans: Sequence[Span],
     kv_heads: int,
     window: int | None,
-    capped: bool,
+    needs_scores: bool,
     dtype: torch.dtype,
 ) -> Iterator[_Group]:
     device = batch.blocks.device
-    for row, length, position, _ in (span for span in spans if span.length > 1):
+    for row, length, position, *_ in (span for span in spans if span.length > 1):
         end, rows = position + length, slice(row, row + length)
         seen = torch.arange(max(0, position + 1 - (window or end)), end, device=device)
         mask: Tensor = causal_lower_right(length, len(seen))
-        if capped or (window and end > window):
+        if needs_scores or (window and end > window):
             age = batch.positions[rows, None] - seen
             mask = (age >= 0) & (age < (window or end))
         slots = _slots(batch, slice(row, row + 1), seen[None], kv_heads)

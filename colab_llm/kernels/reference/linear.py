@@ -6,15 +6,12 @@ from torch.nn import functional
 
 from colab_llm.kernels.linear import CPU_SLICE, GPU_SLICE, Linear, Packed, shrink_for
 from colab_llm.kernels.quantized import PackedCodes, QuantizedWeight
-from colab_llm.kernels.reference.cpu_int4 import CpuInt4 as CpuInt4
-
-_HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm")
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+from colab_llm.kernels.shapes import Activation
 
 
 class DenseLinear(Linear):
-    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
-        super().__init__(bias, gated)
+    def __init__(self, weight: Tensor, bias: Tensor | None, activation: Activation | None) -> None:
+        super().__init__(bias, activation)
         low, high = weight.aminmax()
         self.weight, self.shrink = weight, shrink_for(float(max(-low, high)), weight.shape[1])
 
@@ -28,35 +25,11 @@ class DenseLinear(Linear):
         return functional.linear((x / divisors).to(self.weight.dtype), self.weight) * divisors
 
 
-class OneDnnLinear(Linear):
-    """float32 on a CPU, laid out ahead of time: several times faster for a few tokens."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
-        super().__init__(bias, gated)
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 8)
-
-    def _affine(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-        return y
-
-
-class FbgemmLinear(Linear):
-    """float16 weights and float32 sums on a CPU, which halves what a step must read."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
-        super().__init__(bias, gated)
-        self.weight = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-
-    def _affine(self, x: Tensor) -> Tensor:
-        y: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self.weight)
-        return y
-
-
 class PlainLinear(Linear):
     """Any packed weight on any device, by expanding it a slice at a time for each call."""
 
-    def __init__(self, weight: Packed, bias: Tensor | None, gated: bool) -> None:
-        super().__init__(bias, gated)
+    def __init__(self, weight: Packed, bias: Tensor | None, activation: Activation | None) -> None:
+        super().__init__(bias, activation)
         self.packed = PackedCodes(weight) if isinstance(weight, QuantizedWeight) else weight
 
     def _matmul(self, x: Tensor) -> Tensor:
@@ -68,27 +41,6 @@ class PlainLinear(Linear):
             for row in range(0, self.packed.shape[0], rows)
         ]
         return self.packed.after(torch.cat(products, 1)).to(x.dtype)
-
-
-class CpuInt4Linear(Linear):
-    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, gated: bool) -> None:
-        super().__init__(bias, gated)
-        self.packed = CpuInt4(weight)
-
-    def _matmul(self, x: Tensor) -> Tensor:
-        return self.packed.matmul(x)
-
-
-def dense_class(
-    weight: Tensor, dtype: torch.dtype
-) -> type[DenseLinear | FbgemmLinear | OneDnnLinear]:
-    if not weight.is_cpu or dtype != torch.float32:
-        return DenseLinear
-    # bfloat16 loses nothing in float16 but the last bits of its tiniest values.
-    pieces = weight.flatten().split(CPU_SLICE)
-    if _HAS_FBGEMM and all((x.half().float() - x).abs().max() <= 2**-24 for x in pieces):
-        return FbgemmLinear
-    return OneDnnLinear if _HAS_ONEDNN else DenseLinear
 
 
 def slow_note(layers: nn.Module) -> str | None:

@@ -13,6 +13,7 @@ from colab_llm.kernels import blocks, kv_cache
 from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch
 from colab_llm.kernels.reference.attention import attend_spans
+from colab_llm.kernels.shapes import PLAIN_QKV, QkvLayout
 from colab_llm.kernels.triton.matmul import multiprocessors
 from colab_llm.kernels.triton.ptx import exchange, half2, load16, mma, transpose
 
@@ -91,14 +92,20 @@ def _rotate_and_store(
     ROW: tl.constexpr,
     ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    STORED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
 ) -> None:
+    """A program takes a query head, or a key head and its values."""
     token, head = tl.program_id(0), tl.program_id(1)
     i = tl.arange(0, WIDTH)
     live, turns = i < D // 2, i < ROTATED // 2
-    at = (i, i + D // 2)
-    if ROTATED < D:  # the dimensions that stay pair up too, and turn by an angle of 0
+    at = (2 * i, 2 * i + 1) if INTERLEAVED else (i, i + D // 2)
+    if ROTATED < D and not INTERLEAVED:  # the dimensions that stay pair up too, at an angle of 0
         at = (tl.where(turns, i, i + ROTATED // 2), i + tl.where(turns, ROTATED // 2, D // 2))
-    source = QKV + (token * (HEADS + 2 * KV_HEADS) + head) * D
+    place = head + GATED * tl.minimum(head, HEADS)
+    source = QKV + (token * ((1 + GATED) * HEADS + STORED * KV_HEADS) + place) * D
     low = tl.load(source + at[0], live, 0.0).to(tl.float32)
     high = tl.load(source + at[1], live, 0.0).to(tl.float32)
     if NORMS is not None:
@@ -113,25 +120,31 @@ def _rotate_and_store(
     if head >= HEADS:
         position = tl.load(POSITIONS + token)
         block = tl.load(BLOCKS + tl.load(TABLES + token) + position // BLOCK_SIZE).to(tl.int64)
-        target = (
-            CACHE
-            + ((block * 2 * KV_HEADS + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE) * ROW
-        )
+        plane = block * 2 * KV_HEADS + head - HEADS
+        target = CACHE + (plane * BLOCK_SIZE + position % BLOCK_SIZE) * ROW
         _store(target, at, (low, high), live, D)
-        value = source + KV_HEADS * D
-        halves = (tl.load(value + at[0], live, 0.0), tl.load(value + at[1], live, 0.0))
-        _store(target + KV_HEADS * BLOCK_SIZE * ROW, at, halves, live, D)
+        value = source + (STORED - 1) * KV_HEADS * D
+        low = tl.load(value + at[0], live, 0.0).to(tl.float32)
+        high = tl.load(value + at[1], live, 0.0).to(tl.float32)
+        if VALUE_NORM:
+            unit = tl.rsqrt(tl.sum(low * low + high * high) / D + eps)
+            low, high = low * unit, high * unit
+        _store(target + KV_HEADS * BLOCK_SIZE * ROW, at, (low, high), live, D)
     elif COS is not None:
         _store(source, at, (low, high), live, D)
 
 
-def rotate_and_store(qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None) -> None:
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None, layout: QkvLayout = PLAIN_QKV
+) -> None:
     (m, width, size), kv_heads = qkv.shape, cache.shape[2]
-    _rotate_and_store[m, width - kv_heads](
-        *(qkv, cache, batch.positions, batch.tables, batch.blocks),
-        *(rotary or (None, None, None, 0.0)),
-        *(width - 2 * kv_heads, kv_heads, size, cache.shape[4]),
-        *(rotary.cos.shape[1] if rotary else size, triton.next_power_of_2(size // 2)),
+    heads = layout.heads(width, kv_heads)
+    cos, sin, norms, eps, interleaved, value_norm = rotary or (None, None, None, 0.0, False, False)
+    _rotate_and_store[m, heads + (kv_heads if layout.stored else 0)](
+        *(qkv, cache, batch.positions, batch.tables, batch.blocks, cos, sin, norms, eps),
+        *(heads, kv_heads, size, cache.shape[4], size if cos is None else cos.shape[1]),
+        *(triton.next_power_of_2(size // 2), int(layout.gated), layout.stored),
+        *(interleaved, value_norm),
         num_warps=1,
     )
 
@@ -152,6 +165,8 @@ def _attend(
     ROW: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    QKV_HEADS: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     """One warp: up to 8 query heads of one KV head, over every `splits`-th block."""
     SHARE: tl.constexpr = HEADS // KV_HEADS
@@ -173,7 +188,7 @@ def _attend(
         # Lanes past the head's end reread its last 8 dimensions, against a query of zero.
         column = j * 32 + quad * 8
         columns += (column if j * 32 + 32 <= D else tl.minimum(column, D - 8),)
-        words = load16(QKV + (token * (HEADS + 2 * KV_HEADS) + head) * D + columns[j])
+        words = load16(QKV + (token * QKV_HEADS + (1 + GATED) * head) * D + columns[j])
         if ROW > D:
             w0, w1 = _evens_and_odds(words[0], words[1])
             w2, w3 = _evens_and_odds(words[2], words[3])
@@ -235,8 +250,12 @@ def _attend(
 def _merge(
     PARTS: tl.tensor,
     LOGSUMS: tl.tensor,
+    SINKS: tl.tensor,
+    GATES: tl.tensor,
     OUT: tl.tensor,
     splits: tl.tensor,
+    HEADS: tl.constexpr,
+    QKV_HEADS: tl.constexpr,
     D: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
@@ -246,7 +265,13 @@ def _merge(
     weight = tl.exp(logsums - tl.max(logsums))
     live = (split < splits)[:, None] & (d < D)[None, :]
     parts = tl.load(PARTS + part[:, None] * D + d[None, :], live, 0.0)
-    merged = tl.sum(parts * weight[:, None], 0) / tl.sum(weight)
+    token, head, total = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.sum(weight)
+    if SINKS is not None:
+        total += tl.exp(tl.load(SINKS + head) - tl.max(logsums))
+    merged = tl.sum(parts * weight[:, None], 0) / total
+    if GATES is not None:
+        gates = tl.load(GATES + (token * QKV_HEADS + 2 * head + 1) * D + d, d < D, 0.0)
+        merged *= tl.sigmoid(gates.to(tl.float32))
     tl.store(OUT + tl.program_id(0) * D + d, merged, d < D)
 
 
@@ -257,16 +282,18 @@ def attend(
     scale: float,
     window: int | None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
+    layout: QkvLayout = PLAIN_QKV,
 ) -> Tensor:
     """A large step's leading single tokens take the kernel, and its prompt chunks SDPA."""
     (m, width, size), kv_heads = qkv.shape, cache.shape[2]
     if size % 8:
         raise ValueError(f"the attention kernel needs a head size divisible by 8, not {size}")
-    heads = width - 2 * kv_heads
+    heads = layout.heads(width, kv_heads)
     out = qkv.new_empty(m, heads, size)
     if m > DECODE_KERNEL_TOKENS:
         m = next((span.row for span in batch.spans if span.length > 1), m)
-        attend_spans(out, qkv, cache, batch, batch.spans[m:], scale, window, softcap)
+        attend_spans(out, qkv, cache, batch, batch.spans[m:], scale, window, softcap, sinks, layout)
     if m:
         groups = kv_heads * triton.cdiv(heads // kv_heads, 8)
         slices = triton.cdiv(size, SLICE.value)
@@ -276,10 +303,14 @@ def attend(
         _attend[splits * slices, groups, m](
             *(qkv, cache, batch.positions, batch.tables, batch.blocks, parts, logsums),
             *(scale, heads, kv_heads, size, cache.shape[4], window, softcap),
+            *(width, int(layout.gated)),
             num_warps=1,
             maxnreg=168 if size <= 128 else 255,  # left alone, ptxas stops at 128 and spills
         )
-        _merge[(m * heads,)](parts, logsums, out, splits, size, triton.next_power_of_2(size))
+        _merge[(m * heads,)](
+            *(parts, logsums, sinks, qkv if layout.gated else None, out, splits),
+            *(heads, width, size, triton.next_power_of_2(size)),
+        )
     return out
 
 

@@ -13,8 +13,17 @@ from colab_llm.kernels.backend import Rotary, SelfTest
 from colab_llm.kernels.batch import Batch
 from colab_llm.kernels.linear import Linear, Weight
 from colab_llm.kernels.reference.backend import ReferenceBackend
-from colab_llm.kernels.shapes import AttentionShape, LinearShape, NormShape, Shape
-from colab_llm.kernels.triton import attention, linear, norm
+from colab_llm.kernels.shapes import (
+    PLAIN_KINDS,
+    PLAIN_QKV,
+    Activation,
+    ExpertsShape,
+    LinearShape,
+    QkvLayout,
+    RecurrentShape,
+    Shape,
+)
+from colab_llm.kernels.triton import attention, linear, norm, operands
 from colab_llm.kernels.triton.tiles import suits_tiles
 
 MATMUL_TOKENS = (1, 11, 35)  # one count for each variant that the matmul compiles
@@ -27,17 +36,17 @@ class DequantizeBackend(ReferenceBackend):
     uses_tensor_cores: ClassVar[bool] = False
 
     def linear_of(
-        self, weights: Sequence[Weight], bias: Tensor | None, gated: bool
+        self, weights: Sequence[Weight], bias: Tensor | None, activation: Activation | None
     ) -> Linear | None:
         packed = [each for each in weights if not isinstance(each, Tensor) and suits_tiles(each)]
         if len(packed) < len(weights):
-            return super().linear_of(weights, bias, gated)
-        if not linear.can_join(packed, gated):
+            return super().linear_of(weights, bias, activation)
+        if not linear.can_join(packed, activation is not None):
             return None
-        return linear.TiledLinear(packed, bias, gated, self.uses_tensor_cores)
+        return linear.TiledLinear(packed, bias, activation, self.uses_tensor_cores)
 
     def self_tests(self, shape: Shape, device: torch.device) -> Iterator[SelfTest]:
-        if isinstance(shape, LinearShape):
+        if isinstance(shape, LinearShape) and _is_ours(shape):
             backend, tokens = DequantizeBackend(self.dtype), [linear.FUSED_TOKENS + 1]
             run = partial(self_tests.check_linear, shape, backend, device, tokens)
             yield SelfTest("dequantize", "the dequantize kernel", run)
@@ -47,13 +56,31 @@ class DequantizeBackend(ReferenceBackend):
 class TritonBackend(DequantizeBackend):
     uses_tensor_cores: ClassVar[bool] = True
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm.rms_norm(x, weight, eps)
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        eps: float,
+        residual: Tensor | None = None,
+        scale: float = 1,
+    ) -> Tensor:
+        return norm.rms_norms(x, weight[None], eps, residual, scale)[0]
+
+    def rms_norms(self, x: Tensor, weights: Tensor, eps: float) -> Sequence[Tensor]:
+        return norm.rms_norms(x, weights, eps).unbind()
+
+    def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
+        return operands.gate(gate, factor, activation)
 
     def rotate_and_store(
-        self, qkv: Tensor, cache: Tensor, batch: Batch, rotary: Rotary | None
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        rotary: Rotary | None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> None:
-        attention.rotate_and_store(qkv, cache, batch, rotary)
+        attention.rotate_and_store(qkv, cache, batch, rotary, layout)
 
     def attend(
         self,
@@ -63,20 +90,21 @@ class TritonBackend(DequantizeBackend):
         scale: float,
         window: int | None,
         softcap: float | None = None,
+        sinks: Tensor | None = None,
+        layout: QkvLayout = PLAIN_QKV,
     ) -> Tensor:
-        return attention.attend(qkv, cache, batch, scale, window, softcap)
+        return attention.attend(qkv, cache, batch, scale, window, softcap, sinks, layout)
 
     def self_tests(self, shape: Shape, device: torch.device) -> Iterator[SelfTest]:
         yield from super().self_tests(shape, device)
-        match shape:
-            case LinearShape():
-                tokens = (*MATMUL_TOKENS, linear.FUSED_TOKENS + 1)
-                run = partial(self_tests.check_linear, shape, self, device, tokens)
-                yield SelfTest("eager", "the quantized matmul", run)
-            case NormShape():
-                run = partial(self_tests.check_norm, shape, self, device)
-                yield SelfTest("eager", "the norm kernel", run)
-            case AttentionShape():
-                lengths = (2, attention.DECODE_KERNEL_TOKENS)  # the second is left to SDPA
-                run = partial(self_tests.check_attention, shape, self, device, lengths)
-                yield SelfTest("eager", "the attention kernel", run)
+        if _is_ours(shape):
+            tokens = (*MATMUL_TOKENS, linear.FUSED_TOKENS + 1)
+            lengths = (2, attention.DECODE_KERNEL_TOKENS)  # the second is left to SDPA
+            yield self_tests.of_shape("eager", shape, self, device, tokens, lengths)
+
+
+def _is_ours(shape: Shape) -> bool:
+    """Whether our kernels serve it. Plain weights are left to cuBLAS."""
+    if isinstance(shape, LinearShape):
+        return shape.forms[0].kind not in PLAIN_KINDS.values()
+    return not isinstance(shape, ExpertsShape | RecurrentShape)

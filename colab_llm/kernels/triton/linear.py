@@ -8,7 +8,7 @@ from torch import Tensor
 
 from colab_llm.kernels.linear import Linear, Packed, shrink_for
 from colab_llm.kernels.quantized import QuantizedWeight
-from colab_llm.kernels.shapes import LinearShape
+from colab_llm.kernels.shapes import Activation, LinearShape
 from colab_llm.kernels.trellis import BLOCK, Trellis
 from colab_llm.kernels.triton import dequantize, matmul, operands
 from colab_llm.kernels.triton.tiles import STEP, pack_tiles
@@ -42,10 +42,14 @@ class TiledLinear(Linear):
     """
 
     def __init__(
-        self, parts: Sequence[Packed], bias: Tensor | None, gated: bool, fused: bool
+        self,
+        parts: Sequence[Packed],
+        bias: Tensor | None,
+        activation: Activation | None,
+        fused: bool,
     ) -> None:
-        super().__init__(bias, gated)
-        first = parts[0]
+        super().__init__(bias, activation)
+        first, gated = parts[0], activation is not None
         self.fused, self.outputs = fused, sum(part.shape[0] for part in parts) // (1 + gated)
         self.permutation = first.permutation if isinstance(first, QuantizedWeight) else None
         self.interleaved = gated and len(parts) == 1 and isinstance(first, QuantizedWeight)
@@ -65,7 +69,7 @@ class TiledLinear(Linear):
 
     def shapes(self, residual: bool = False, wide: bool = False) -> Iterator[LinearShape]:
         forms, permuted = tuple(part.form for part in self.parts), self.permutation is not None
-        yield LinearShape(forms, permuted, self.bias is not None, self.gated, residual, wide)
+        yield LinearShape(forms, permuted, self.bias is not None, self.activation, residual, wide)
 
     def project(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
@@ -75,7 +79,11 @@ class TiledLinear(Linear):
         residual = None if residual is None else residual.contiguous()
         inputs, divisors = self._prepare(x.contiguous())
         fused = self.fused and len(x) <= FUSED_TOKENS
-        if fused and self.output_scale is None and self.gated == self.interleaved:
+        if (
+            fused
+            and self.output_scale is None
+            and (self.activation is not None) == self.interleaved
+        ):
             self._in_place(inputs[0], y, divisors, residual)
             return y
         width = sum(part.rows for part in self.parts)
@@ -83,7 +91,7 @@ class TiledLinear(Linear):
         epilogue = self.output_scale, divisors, self.bias, residual
         if width == self.outputs and not fused and all(each is None for each in epilogue):
             return products
-        operands.finish(products, y, *epilogue, self.gated, self.interleaved)
+        operands.finish(products, y, *epilogue, self.activation, self.interleaved)
         return y
 
     def _prepare(self, x: Tensor) -> tuple[Sequence[Tensor], Tensor | None]:
@@ -99,7 +107,7 @@ class TiledLinear(Linear):
     ) -> None:
         """Each part finishes its own columns of y."""
         if len(self.parts) == 1:
-            matmul.matmul(self.parts[0], x, y, divisors, self.bias, residual, self.gated)
+            matmul.matmul(self.parts[0], x, y, divisors, self.bias, residual, self.activation)
             return
         start = 0
         for part in self.parts:

@@ -13,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from colab_llm.kernels import quantized
+from colab_llm.kernels.shapes import Activation
 from colab_llm.kernels.triton.decoders import decode_codes, decode_trellis
+from colab_llm.kernels.triton.operands import activate
 from colab_llm.kernels.triton.ptx import load16, mma
 from colab_llm.kernels.triton.tiles import STEP, Tiles
 
@@ -56,19 +58,20 @@ def matmul(
     row_scale: Tensor | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
-    gated: bool = False,
+    activation: Activation | None = None,
 ) -> None:
     """Writes `residual + f(x @ weight.T * row_scale + bias)` to `y`, cut to the width of `y`.
 
-    x is contiguous float16, and `residual` has the strides of `y`. With `gated`, the weight's rows
-    alternate 8 of the gate and 8 of its factor, and f is SwiGLU.
+    x is contiguous float16, and `residual` has the strides of `y`. With an `activation`, the
+    weight's rows alternate 8 of the gate and 8 of its factor, and f joins them.
     """
     form, launch = weight.form, choose_launch(weight, len(x), multiprocessors(x.device))
     _matmul[triton.cdiv(len(x), 8 * launch.octets), len(weight.words) // launch.tiles](
         *(x, weight.words, weight.groups, weight.table, row_scale, bias, residual, y),
         *(*y.shape, y.stride(0), weight.steps),
         decode_trellis if weight.groups is None else decode_codes,
-        *(form.kind, int(32 * form.bits), form.group, gated, *launch),
+        *(form.kind, int(32 * form.bits), form.group, activation and tuple(activation)),
+        *launch,
         num_warps=launch.warps,
         # Left to itself, ptxas may spill to reach a round number. 168 lets 12 warps share an SM.
         maxnreg=None if launch.octets == 1 else 255 if form.bits in (3, 8) else 168,
@@ -93,13 +96,14 @@ def _matmul(
     KIND: tl.constexpr,
     WORDS: tl.constexpr,  # in a step; 0 for mixed widths
     GROUP: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TILES: tl.constexpr,
     OCTETS: tl.constexpr,
     WARPS: tl.constexpr,
     SPAN: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
     K, thread = all_steps * 64, tl.arange(0, 32 * WARPS)
     warp, lane = thread // 32, thread % 32
     first_token, first_tile = tl.program_id(0) * 8 * OCTETS, tl.program_id(1) * TILES
@@ -148,7 +152,7 @@ def _matmul(
                 top += tl.load(BIAS + row, row < N)
                 bottom += tl.load(BIAS + row + (N if GATED else 8), row + (0 if GATED else 8) < N)
             if GATED:
-                top = top * tl.sigmoid(top) * bottom
+                top = activate(top, bottom, ACTIVATION)
             for lower in tl.static_range(1 if GATED else 2):
                 y, at = bottom if lower else top, token * stride + row + 8 * lower
                 inside = (token < M) & (row + 8 * lower < N)

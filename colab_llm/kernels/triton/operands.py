@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from colab_llm.kernels.shapes import Activation
+
 BLOCK = tl.constexpr(1024)
 
 
@@ -32,18 +34,55 @@ def finish(
     row_scale: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    gated: bool,
+    activation: Activation | None,
     interleaved: bool,
 ) -> None:
     """Writes `residual + f(products * row_scale + bias)` to `y`, cut to the width of `y`.
 
-    With EXL3's `scale`, the products are first rotated and scaled. With `gated`, f is SwiGLU
-    over their two halves, or over 8 and 8 in turn if `interleaved`.
+    With EXL3's `scale`, the products are first rotated and scaled. An `activation` joins
+    their two halves, or over 8 and 8 in turn if `interleaved`.
     """
     _finish[len(y), triton.cdiv(y.shape[1], BLOCK.value)](
         *(products, scale, row_scale, bias, residual, y),
-        *(products.shape[1], y.shape[1], gated, interleaved),
+        *(products.shape[1], y.shape[1], activation and tuple(activation), interleaved),
     )
+
+
+def gate(gates: Tensor, factors: Tensor, activation: Activation) -> Tensor:
+    y = torch.empty_like(gates)
+    _gate[len(y), triton.cdiv(y.shape[1], BLOCK.value)](
+        gates, factors, y, y.shape[1], factors.stride(0), tuple(activation)
+    )
+    return y
+
+
+@triton.jit
+def activate(gate: tl.tensor, factor: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`Activation`, given as a plain tuple."""
+    SLOPE: tl.constexpr = ACTIVATION[0]
+    CUBIC: tl.constexpr = ACTIVATION[1]
+    LIMIT: tl.constexpr = ACTIVATION[2]
+    SHIFT: tl.constexpr = ACTIVATION[3]
+    if LIMIT < 1e30:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)  # minimum() would hide a NaN
+        factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + SHIFT
+    opening = gate * (SLOPE + CUBIC * gate * gate) if CUBIC != 0 else gate * SLOPE
+    return gate * tl.sigmoid(opening) * factor
+
+
+@triton.jit(do_not_specialize=["FACTORS", "N", "stride"])
+def _gate(
+    GATES: tl.tensor,
+    FACTORS: tl.tensor,
+    Y: tl.tensor,
+    N: tl.tensor,
+    stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    token, n = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(GATES + token * N + n, n < N, 0)
+    factors = tl.load(FACTORS + token * stride + n, n < N, 0)
+    tl.store(Y + token * N + n, activate(gates, factors, ACTIVATION), n < N)
 
 
 @triton.jit
@@ -96,10 +135,11 @@ def _finish(
     Y: tl.tensor,
     WIDTH: tl.tensor,
     N: tl.tensor,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    GATED: tl.constexpr = ACTIVATION is not None
     sides: tl.tuple = ()
     for side in tl.static_range(2 if GATED else 1):
         at = (n // 8 * 2 + side) * 8 + n % 8 if INTERLEAVED else n + side * (WIDTH // 2)
@@ -111,7 +151,7 @@ def _finish(
         if BIAS is not None:
             value += tl.load(BIAS + side * N + n, n < N, 0)
         sides += (value,)
-    y = sides[0] * tl.sigmoid(sides[0]) * sides[1] if GATED else sides[0]
+    y = activate(sides[0], sides[1], ACTIVATION) if GATED else sides[0]
     if RESIDUAL is not None:
         y += tl.load(RESIDUAL + token * N + n, n < N, 0)
     tl.store(Y + token * N + n, y, n < N)

@@ -41,10 +41,11 @@ def paged_attention(
         value = nn.functional.pad(value, (0, shape.size - narrow))
     qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], 1)
     qkv = qkv.to(kernels.dtype).contiguous()
+    batch = step.batch.windowed if shape.window else step.batch
     if shape.reuses is None:
-        kernels.rotate_and_store(qkv, cache, step.batch, None)
+        kernels.rotate_and_store(qkv, cache, batch, None)
     scale = shape.size**-0.5 if scaling is None else float(scaling)
-    attended = kernels.attend(qkv, cache, step.batch, scale, shape.window, shape.softcap)
+    attended = kernels.attend(qkv, cache, batch, scale, shape.window, shape.softcap)
     return attended[None, ..., :narrow].to(query.dtype).contiguous(), None
 
 

@@ -1,118 +1,206 @@
-"""The decoder layer of Llama-style families, fused."""
+"""One decoder layer for all the fused families, built as a `LayerSpec` describes it.
+
+It calls the kernel backend and nothing else, so a whole step can be replayed as one graph. The
+residual stream is float32.
+"""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from colab_llm.kernels.backend import KernelBackend, Rotary
-from colab_llm.kernels.linear import Projection, fold_permutation
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.experts import Routing
+from colab_llm.kernels.linear import Linear, Projection, fold_permutation
 from colab_llm.kernels.reference.backend import EXACT
-from colab_llm.kernels.shapes import AttentionShape, LinearShape
-from colab_llm.model.layers.attention import Step
-from colab_llm.model.layers.swaps import projections
-from colab_llm.model.weights import Weights
-
-# Families whose layers are all alike but for their windows, so that a check of one holds for all.
-FAMILIES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "qwen3_vl_text", "phi3")
-_ONE_WINDOW = ("mistral", "phi3")  # in the config. The others have theirs by layer, if at all
-
-
-class Norm(nn.Module):
-    """RMS norm in one launch, from the float32 residual stream to the matrices' own type."""
-
-    def __init__(self, original: Any, path: str, weights: Weights, kernels: KernelBackend) -> None:
-        super().__init__()
-        self.weight = weights.tensor(f"{path}.weight", original.weight.shape, kernels.dtype)
-        self.eps, self.kernel = original.variance_epsilon, kernels.rms_norm
-
-    def project(self, x: Tensor) -> Tensor:
-        return self.kernel(x, self.weight, self.eps)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.project(hidden[0])[None]
+from colab_llm.kernels.shapes import AttentionShape, GateShape, NormShape, Shape
+from colab_llm.model.layers.experts import read_gated_experts
+from colab_llm.model.layers.mixers import Attention, GatedDeltaNet, LayerInputs
+from colab_llm.model.layers.source import Norm, Source
+from colab_llm.model.layers.spec import LayerSpec, Unfusable
 
 
 class FusedLayer(nn.Module):
-    """A decoder layer in 9 launches, with its residual stream in float32."""
-
-    def __init__(self, original: Any, path: str, weights: Weights, kernels: KernelBackend) -> None:
+    def __init__(self, spec: LayerSpec, source: Source, kernels: KernelBackend) -> None:
         super().__init__()
-        modules, attention = dict(original.named_modules()), original.self_attn
+        self.spec, self._kernels = spec, kernels
+        self.wide_mixer = self.wide_mlp = False  # float32 into the matmuls that might overflow
+        self.mixer: Attention | GatedDeltaNet
+        if isinstance(spec.mixer, AttentionShape):
+            self.mixer = Attention(spec.mixer, source, kernels)
+        else:
+            self.mixer = GatedDeltaNet(spec.mixer, source, kernels)
+        self._linears = _build_linears(spec, source, kernels)
+        self.experts = None
+        if spec.experts:
+            logits, routing = _read_router(spec, source)
+            self._linears["router"] = kernels.linear(logits)
+            path = f"{source.path}.{spec.experts}"
+            experts = read_gated_experts(source.at(spec.experts), path, source.weights)
+            self.experts = kernels.experts(experts, spec.activation, routing)
+        self._children = nn.ModuleDict(self._linears)
+        self._norms = _read_norms(spec, source, kernels.dtype)
+        is_scaled = hasattr(source.module, "layer_scalar")
+        self._output_scale = float(source.tensor("layer_scalar")) if is_scaled else 1.0
 
-        def read(part_of: str, *names: str) -> list[Projection]:
-            present = [name for x in names if (name := f"{part_of}.{x}_proj") in modules]
-            stored = [projections(modules[name], f"{path}.{name}", weights) for name in present]
-            return [part for parts in stored for part in parts]
+    def forward(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        """x is [T, hidden size]."""
+        x = self._mix_tokens(x, inputs)
+        if inputs.per_layer_input is None:
+            return self._feed_forward(x, self._output_scale)
+        x = self._feed_forward(x, 1.0)
+        gate = self._linears["per_layer_gate"].project(x)
+        gated = self._kernels.gate(gate, inputs.per_layer_input, self.spec.activation)
+        change = self._linears["per_layer_out"].project(gated)
+        return self._kernels.rms_norm(change, *self._norms["per_layer"], x, self._output_scale)
 
-        self.scale = attention.scaling
-        self.wide_attention = self.wide_mlp = False  # float32 between their matmuls
-        self.attention_norm, self.mlp_norm = (
-            Norm(modules[name], f"{path}.{name}", weights, kernels)
-            for name in ("input_layernorm", "post_attention_layernorm")
-        )
-        self.qk_norms = None
-        if hasattr(attention, "q_norm"):
-            names, size = [f"{path}.self_attn.{x}_norm.weight" for x in "qk"], attention.head_dim
-            self.qk_norms = torch.stack([weights.tensor(x, (size,), kernels.dtype) for x in names])
-        self.qkv = kernels.linear(read("self_attn", "q", "k", "v", "qkv"))
-        self.out = kernels.linear(read("self_attn", "o"))
-        gate_up, down = fold_permutation(read("mlp", "gate", "up", "gate_up"), *read("mlp", "down"))
-        self.gate_up = kernels.linear(gate_up, gated=True)
-        self.down = kernels.linear([down])
+    def _mix_tokens(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        kernels, linears, norms = self._kernels, self._linears, self._norms
+        normed = kernels.rms_norm(x, *norms["input"])
+        ba = linears["ba"].project(normed) if "ba" in linears else None
+        mixed = self.mixer(linears["qkv"].project(normed), ba, inputs)
+        mixed = mixed.float() if self.wide_mixer else mixed
+        if "mixer_post" not in norms:
+            return linears["out"].project(mixed, residual=x)
+        return kernels.rms_norm(linears["out"].project(mixed), *norms["mixer_post"], x)
 
-    def shapes(self) -> Iterator[LinearShape]:
-        yield from self.qkv.shapes()
-        yield from self.out.shapes(residual=True, wide=self.wide_attention)
-        yield from self.gate_up.shapes(wide=self.wide_mlp)
-        yield from self.down.shapes(residual=True, wide=self.wide_mlp)
+    def _feed_forward(self, x: Tensor, scale: float) -> Tensor:
+        kernels, norms = self._kernels, self._norms
+        if self.spec.has_parallel_experts:
+            for_dense, for_experts, for_router = kernels.rms_norms(x, *norms["mlp"])
+            dense = kernels.rms_norm(self._dense(for_dense), *norms["dense_post"])
+            mixed = self._experts(for_experts, for_router)
+            change = kernels.rms_norm(mixed, *norms["experts_post"], dense)
+            return kernels.rms_norm(change, *norms["mlp_post"], x, scale)
+        normed = kernels.rms_norm(x, *norms["mlp"])
+        if "mlp_post" in norms:
+            return kernels.rms_norm(self._dense(normed), *norms["mlp_post"], x, scale)
+        if self.spec.shared_gate:
+            return self._experts(normed, normed, x, shared=self._dense(normed))
+        if "down" in self._linears:
+            x = self._dense(normed, residual=x)
+        return self._experts(normed, normed, x) if self.experts else x
 
-    def forward(
-        self, hidden: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: Step, **_: Any
+    def _dense(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        inner = self._linears["gate_up"].project(x.float() if self.wide_mlp else x)
+        return self._linears["down"].project(inner, residual)
+
+    def _experts(
+        self,
+        x: Tensor,
+        for_router: Tensor,
+        residual: Tensor | None = None,
+        shared: Tensor | None = None,
     ) -> Tensor:
-        (shape, cache), (cos, sin) = next(step.attention), position_embeddings
-        x, kernels = hidden[0], step.kernels  # [T, hidden size]
-        qkv = self.qkv.project(self.attention_norm.project(x)).view(len(x), -1, shape.size)
-        rotary = Rotary(cos[0], sin[0], self.qk_norms, self.attention_norm.eps)
-        kernels.rotate_and_store(qkv, cache, step.batch, rotary)
-        attended = kernels.attend(qkv, cache, step.batch, self.scale, shape.window, None).flatten(1)
-        x = self.out.project(attended.float() if self.wide_attention else attended, residual=x)
-        normed = self.mlp_norm.project(x)
-        inner = self.gate_up.project(normed.float() if self.wide_mlp else normed)
-        return self.down.project(inner, residual=x)[None]
+        assert self.experts
+        logits = self._linears["router"].project(for_router)
+        return self.experts.mix(x.float() if self.wide_mlp else x, logits, residual, shared)
 
-    def widen_where_needed(self, shape: AttentionShape) -> None:
+    def linear_shapes(self) -> Iterator[Shape]:
+        wide = {"out": self.wide_mixer, "gate_up": self.wide_mlp, "down": self.wide_mlp}
+        wide |= {"per_layer_gate": True, "per_layer_out": True}
+        residual = {role for role, linear in self.spec.linears if linear.residual}
+        for role, linear in self._linears.items():
+            yield from linear.shapes(role in residual, wide.get(role, False))
+        if self.experts:
+            yield from self.experts.shapes(self.wide_mlp)
+
+    def other_shapes(self) -> Iterator[Shape]:
+        yield self.spec.mixer
+        for role, (weight, _) in self._norms.items():
+            copies = len(weight) if weight.dim() == 2 else 1
+            residual = role not in ("input", "mlp", "dense_post")
+            yield NormShape(weight.shape[-1], weight.dtype, residual, copies)
+        if "per_layer" in self._norms:
+            yield GateShape(self.spec.activation)
+
+    def widen_where_needed(self) -> None:
         """Use float32, which takes more launches, where some input might overflow float16.
 
-        Both blocks get normed inputs. Of H dimensions, one aimed at a neuron gives its gate and its
+        Both halves get normed inputs. Of H dimensions, one aimed at a neuron gives its gate and its
         factor each sqrt(H) times what a random one does: about 3H times their mean product.
         """
-        size = len(self.mlp_norm.weight)
-        x = torch.randn(32, size, device=self.mlp_norm.weight.device)
-        zero, limit = torch.zeros_like(x), torch.finfo(torch.float16).max / (3 * size)
+        linears, (weight, eps) = self._linears, self._norms["input"]
+        x = torch.randn(32, len(weight), device=weight.device)
+        limit = torch.finfo(torch.float16).max / (3 * len(weight))
+        residual = {role: torch.zeros_like(x) for role, each in self.spec.linears if each.residual}
 
         def safe(*outputs: Tensor) -> bool:
             return all(bool((each.float().abs().mean(0) < limit).all()) for each in outputs)
 
-        # On the reference, as the norm kernel has not had its check yet.
-        normed = [
-            EXACT.rms_norm(x, each.weight, each.eps)
-            for each in (self.attention_norm, self.mlp_norm)
-        ]
-        qkv = self.qkv.project(normed[0]).view(len(x), -1, shape.size)
-        values = qkv[:, -shape.kv_heads :].repeat_interleave(shape.heads // shape.kv_heads, 1)
-        self.wide_attention = not safe(self.out.project(values.flatten(1), zero))
-        inner = self.gate_up.project(normed[1])
-        self.wide_mlp = not safe(inner, self.down.project(inner, zero))
+        # The norms run on the reference, as their kernel has not had its self-test yet.
+        mixed = self.mixer.typical_output(linears["qkv"].project(EXACT.rms_norm(x, weight, eps)))
+        self.wide_mixer = not safe(linears["out"].project(mixed, residual.get("out")))
+        weights, eps = self._norms["mlp"]
+        normed = EXACT.rms_norms(x, weights.view(-1, len(weight)), eps)
+        outputs = []
+        if "down" in linears:
+            inner = linears["gate_up"].project(normed[0])
+            outputs += [inner, linears["down"].project(inner, residual.get("down"))]
+        if self.spec.has_parallel_experts:
+            outputs.append(self._experts(*normed[1:]))
+        elif self.experts:
+            shared = outputs[-1] if self.spec.shared_gate else None
+            outputs.append(self._experts(normed[0], normed[0], torch.zeros_like(x), shared))
+        self.wide_mlp = not safe(*outputs)
 
 
-def attention_shape(attention: Any, rotated: int) -> AttentionShape:
-    config = attention.config
-    holder = config if config.model_type in _ONE_WINDOW else attention
-    return AttentionShape(
-        *(config.num_attention_heads, config.num_key_value_heads, attention.head_dim),
-        window=getattr(holder, "sliding_window", None),
-        norms=hasattr(attention, "q_norm"),
-        rotated=rotated,
+def _build_linears(spec: LayerSpec, source: Source, kernels: KernelBackend) -> dict[str, Linear]:
+    """A role at a time, since a weight takes a byte a code until it is packed."""
+    roles, linears = dict(spec.linears), {}
+    for role, linear in roles.items():
+        if role == "gate_up":
+            parts = source.projections(*linear.modules)
+            parts_of_down = source.projections(*roles["down"].modules)
+            gate_up, down = fold_permutation(parts, *parts_of_down)
+            linears["gate_up"] = kernels.linear(gate_up, linear.activation)
+            linears["down"] = kernels.linear([down])
+        elif role != "down":
+            linears[role] = kernels.linear(source.projections(*linear.modules))
+    return linears
+
+
+def _read_norms(spec: LayerSpec, source: Source, dtype: torch.dtype) -> dict[str, Norm]:
+    """Those before a matmul give `dtype`, and those that join the residual stream float32."""
+    norms = {
+        "input": source.norm("input_layernorm", dtype),
+        "mlp": source.norm(spec.mlp_norm, dtype),
+    }
+    after = {"mixer_post": spec.mixer_post_norm, "mlp_post": spec.mlp_post_norm}
+    if spec.has_parallel_experts:
+        after["dense_post"] = "post_feedforward_layernorm_1"
+        after["experts_post"] = "post_feedforward_layernorm_2"
+        for_experts = source.norm("pre_feedforward_layernorm_2", dtype).weight
+        for_router = source.tensor("router.scale") * len(for_experts) ** -0.5
+        weights = torch.stack([norms["mlp"].weight, for_experts, for_router.to(dtype)])
+        norms["mlp"] = norms["mlp"]._replace(weight=weights)
+    if "per_layer_gate" in dict(spec.linears):
+        after["per_layer"] = "post_per_layer_input_norm"
+    return norms | {role: source.norm(name) for role, name in after.items() if name}
+
+
+def _read_router(spec: LayerSpec, source: Source) -> tuple[list[Projection], Routing]:
+    """The matrix of its logits, expanded if it is quantized, and what is done with them."""
+    name = str(spec.router)
+    router = source.at(name)
+    if getattr(router, "num_group", 1) != 1:
+        raise Unfusable("its experts are chosen by groups")
+    matrix = f"{name}.proj" if hasattr(router, "proj") else name
+    has_bias = getattr(source.at(matrix), "bias", None) is not None
+    weight = source.tensor(f"{matrix}.weight")
+    parts = [Projection(weight, source.tensor(f"{matrix}.bias") if has_bias else None)]
+    if spec.shared_gate:
+        parts.append(Projection(source.tensor(f"{spec.shared_gate}.weight")))
+
+    def per_expert(leaf: str, default: float) -> Tensor:
+        if hasattr(router, leaf):
+            return source.tensor(f"{name}.{leaf}")
+        return weight.new_full((len(weight),), default)
+
+    return parts, Routing(
+        top_k=router.top_k if hasattr(router, "top_k") else router.config.top_k_experts,
+        normalize=getattr(router, "norm_topk_prob", True),
+        sigmoid=hasattr(router, "e_score_correction_bias"),
+        bias=per_expert("e_score_correction_bias", 0),
+        scale=per_expert("per_expert_scale", getattr(router, "routed_scaling_factor", 1)),
     )

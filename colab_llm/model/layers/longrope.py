@@ -13,6 +13,7 @@ class LongRope(nn.Module):
 
     def __init__(self, rotary: nn.Module, threshold: int, device: torch.device) -> None:
         super().__init__()
+        self.original = rotary
         self.threshold = threshold  # the most tokens that a sequence has on the short factors
         self.long = torch.zeros(1, dtype=torch.int32, device=device)  # [T], set before each step
         like = torch.empty(0, device=device)

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.linear import Linear, Projection
 from colab_llm.kernels.quantized import PackedCodes, QuantizedWeight
-from colab_llm.model.layers.experts import Experts, holds_experts
+from colab_llm.model.layers.experts import UnfusedExperts, holds_experts
 from colab_llm.model.weights import Weights
 
 # Quantizers may split what the tree holds as one matrix.
@@ -32,12 +32,12 @@ def fill(
 
     The modules whose paths are in `done` are left as they are.
     """
-    if isinstance(module, Swapped | Experts):  # of a block that several layers share
+    if isinstance(module, Swapped | UnfusedExperts):  # of a block that several layers share
         return module
     if _is_linear(module):
         return Swapped(module, kernels.linear(projections(module, path, weights)), weights)
     if holds_experts(module):
-        return Experts(module, path, weights, kernels)
+        return UnfusedExperts(module, path, weights, kernels)
     prefix, is_table = f"{path}." if path else "", isinstance(module, nn.Embedding)
     if is_table and module.weight.is_meta:
         packed = weights.packed(f"{prefix}weight", *module.weight.shape)
@@ -46,7 +46,7 @@ def fill(
             module.weight = _PackedTable(packed, kernels.dtype)
     for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
         if empty.is_meta:
-            dtype = kernels.dtype if is_table else empty.dtype
+            dtype = kernels.embedding_dtype if is_table else empty.dtype
             setattr(
                 module, name, nn.Parameter(weights.tensor(prefix + name, empty.shape, dtype), False)
             )
@@ -57,7 +57,7 @@ def fill(
     for name, child in list(module.named_children()):
         if prefix + name not in done:
             setattr(module, name, fill(child, prefix + name, weights, kernels, done))
-    if is_table and kernels.dtype != torch.float32:
+    if is_table and kernels.embedding_dtype != torch.float32:
         module.register_forward_hook(lambda _, __, rows: rows.float())
     if f"{path}.scales" in weights and f"{path}.weight" not in weights:
         # AutoAWQ scales the next matrix up, and divides the activation function's output to match.

@@ -41,6 +41,8 @@ def reader_for(folder: Path) -> Reader | None:
             continue
         try:
             method = word(config, "quant_method") or _unnamed(config) or method
+            if method == "mxfp4":  # only stacks of experts are in it, and `Weights` reads those
+                return None
             if method not in _FORMATS:
                 raise unsupported(method or "a format that its config does not name")
             family = word(text, "model_type")

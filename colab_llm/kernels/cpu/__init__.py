@@ -1,0 +1,1 @@
+"""The CPU's kernels, which Numba compiles for the processor that it finds."""
