@@ -5,6 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from starlette.staticfiles import StaticFiles
 
+from colab_llm.api import maths, pdf
+
 _FOLDER = Path(__file__).parents[1] / "web"
 _FILES = {"/": "index.html"} | {
     f"/web/{file.name}": file.name
@@ -40,4 +42,6 @@ def routes() -> APIRouter:
 
     for path, name in _FILES.items():
         add(path, name)
+    for behind_the_key in (maths, pdf):
+        router.include_router(behind_the_key.routes())
     return router

@@ -1,25 +1,46 @@
 // Asks the model for one answer, and fills a message with it.
 
+import { likelyToFit, shortened, turnsOf } from "./history.js";
+import * as models from "./models.js";
 import * as server from "./server.js";
 import * as settings from "./settings.js";
 import * as status from "./status.js";
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** Calls `changed(note)` as `answer` grows. The note says what it waits for. Never throws. */
-export async function fill(answer, history, signal, changed) {
-  const request = settings.request(history);
+/**
+ * Calls `changed(note)` as `answer` grows. The note says what it waits for. Never throws.
+ * `latest` is the last answer whose use of the context is known.
+ */
+export async function fill(answer, history, latest, signal, changed) {
   signal.addEventListener("abort", () => (answer.finish ??= "stopped"));
+  const all = await turnsOf(history);
+  let turns = likelyToFit(all, latest, status.me?.context);
   while (!answer.finish) {
+    const request = settings.request(turns.flatMap(({ messages }) => messages));
+    answer.from = turns.length < all.length ? turns[0].index : undefined;
     try {
-      await stream(answer, request, signal, changed);
+      await stream(answer, { ...request, model: models.chosen()?.id }, signal, changed);
+      answer.context = status.me?.context;
     } catch (failure) {
       if (signal.aborted) return;
+      if (failure.isTooLong && turns.length > 1) {
+        turns = shortened(turns);
+        continue;
+      }
       status.refresh();
       if (failure.status === 503) {
         changed("Waiting for the model");
         await pause(2000);
-      } else Object.assign(answer, { finish: "error", error: failure.message });
+      } else {
+        const refused = [400, 413].includes(failure.status) || undefined;
+        Object.assign(answer, {
+          finish: "error",
+          error: failure.message,
+          refused,
+          from: undefined,
+        });
+      }
     }
   }
 }

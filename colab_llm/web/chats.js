@@ -1,7 +1,9 @@
 // The conversations, each in an entry of its own, so that two tabs never write over each other.
 // docs/page.md describes the format.
 
-import { names, parse, read, write } from "./storage.js";
+import * as files from "./files.js";
+import { names, newId, parse, read, write } from "./storage.js";
+import { everyMessage } from "./versions.js";
 
 const FORMAT = { format: "colab_llm.chats", version: 1 };
 const known = new Map(); // each chat, and its entry as this tab last read or wrote it
@@ -13,9 +15,9 @@ export const answering = new Map(); // chats that this tab is writing to, and ho
 export const all = () => [...known.keys()].sort((a, b) => b.updated - a.updated);
 export const blank = () => ({ id: newId(), title: "", updated: 0, messages: [] });
 
-function newId() {
-  return crypto.getRandomValues(new Uint32Array(2)).join("-");
-}
+export const fileIds = (messages) =>
+  everyMessage(messages).flatMap((message) => (message.files ?? []).map(({ id }) => id));
+export const allFileIds = () => all().flatMap((chat) => fileIds(chat.messages));
 
 /** Takes in what other tabs have stored, but for chats that have changes of this tab's. */
 export function sync() {
@@ -54,16 +56,18 @@ export function remove(chat) {
   for (const other of [...unsaved]) save(other); // there may be room now
 }
 
-export const toJson = () => JSON.stringify({ ...FORMAT, chats: all() }, null, 1);
+export const toJson = async () =>
+  JSON.stringify({ ...FORMAT, chats: all(), files: await files.getAll(allFileIds()) }, null, 1);
 
 export function toMarkdown({ title, messages }) {
   const speaker = ({ role, model }) => (role === "user" ? "You" : (model ?? "Assistant"));
-  const turns = messages.map((message) => `## ${speaker(message)}\n\n${message.content}\n`);
+  const attached = ({ files = [] }) => files.map(({ name }) => `Attached: ${name}\n\n`).join("");
+  const turns = messages.map((each) => `## ${speaker(each)}\n\n${attached(each)}${each.content}\n`);
   return [`# ${title}\n`, ...turns].join("\n");
 }
 
-/** Adds an export's chats, and says how many were new. None that is here is replaced. */
-export function fromJson(text) {
+/** Adds an export's chats, and returns the new ones. None that is here is replaced. */
+export async function fromJson(text) {
   const file = parse(text);
   if (file?.format === FORMAT.format && file.version > FORMAT.version) {
     throw new Error("That file is from a newer colab_llm. Update the server to import it.");
@@ -73,18 +77,28 @@ export function fromJson(text) {
   }
   const here = new Set(all().map((chat) => JSON.stringify(chat.messages)));
   const fresh = file.chats.filter((chat) => !here.has(JSON.stringify(chat.messages)));
-  for (const chat of fresh) save({ ...chat, id: newId() });
-  return fresh.length;
+  const contents = { ...file.files };
+  for (const id of allFileIds()) if (await files.get(id)) delete contents[id];
+  await files.putAll(contents);
+  const added = fresh.map((chat) => ({ ...chat, id: newId() }));
+  added.forEach(save);
+  return added;
 }
 
+const isListOf = (isItem) => (list) => Array.isArray(list) && list.every(isItem);
+const isText = (text) => typeof text === "string";
+const isFile = (file) => [file?.id, file?.name].every(isText);
+const isVersion = (messages) => isListOf(isMessage)(messages) && messages.length > 0;
+const isMessage = (message) =>
+  ["user", "assistant"].includes(message?.role) &&
+  [message.content, message.reasoning ?? ""].every(isText) &&
+  isListOf(isFile)(message.files ?? []) &&
+  isListOf(isVersion)(message.others ?? []);
+
 function isChat(chat) {
-  const isMessage = (message) =>
-    ["user", "assistant"].includes(message?.role) &&
-    [message.content, message.reasoning ?? ""].every((text) => typeof text === "string");
   return (
-    [chat?.id, chat?.title].every((text) => typeof text === "string") &&
+    [chat?.id, chat?.title].every(isText) &&
     Number.isFinite(chat.updated) &&
-    Array.isArray(chat.messages) &&
-    chat.messages.every(isMessage)
+    isListOf(isMessage)(chat.messages)
   );
 }

@@ -2,6 +2,7 @@
 
 import { codeBlock } from "./code.js";
 import { $, copyButton, el } from "./dom.js";
+import * as models from "./models.js";
 import * as server from "./server.js";
 import * as status from "./status.js";
 
@@ -103,7 +104,7 @@ export function start() {
     return el("label", {}, el("input", radio), name);
   };
   $("clients").append(...Object.keys(CLIENTS).map(choice));
-  status.events.addEventListener("change", show);
+  for (const type of ["change", "pick"]) status.events.addEventListener(type, show);
 }
 
 function show() {
@@ -113,7 +114,7 @@ function show() {
   const { owner, guest_key, context } = status.me;
   // Snippets get passed around, so the owner's key is never in one.
   const key = owner ? guest_key : server.key;
-  const model = status.me.model ?? "default";
+  const model = models.chosen()?.id ?? "default";
   const facts = { "Base URL": `${server.baseUrl}/v1`, "API key": key, Model: model };
   const row = ([name, value]) => [
     el("dt", {}, name),

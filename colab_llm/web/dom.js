@@ -54,6 +54,21 @@ async function copy(text) {
   document.execCommand("copy");
 }
 
+/** A click can put another button under the pointer, such as Stop, or the next row's Delete. */
+export function ignoreStrayDoubleClicks() {
+  let first;
+  const check = (event) => {
+    const button = event.target.closest("button");
+    if (event.detail < 2) first = button;
+    else if (button && button !== first) {
+      event.preventDefault();
+      event.stopPropagation();
+    }
+  };
+  // A click with no pointer, such as a key's or a script's, has the detail 0.
+  addEventListener("click", (event) => event.detail && check(event), { capture: true });
+}
+
 export function download(name, type, text) {
   const href = URL.createObjectURL(new Blob([text], { type }));
   el("a", { href, download: name }).click();

@@ -1,11 +1,21 @@
-// Markdown within a line: code, emphasis and links. One pass, with a bounded stack of open marks.
+// Markdown within a line: code, maths, emphasis and links. One pass, with a bounded stack of open marks.
 
 import { el } from "./dom.js";
+import { formula } from "./maths.js";
 
 const MOST_OPEN = 16;
-const MARKS = /\\[!-/:-@[-`{-~\n]|`+|\*+|_+|~~+|!?\[|\]|\n|<https?:\/\/[^\s<>]+>|\bhttps?:\/\//g;
+const MARKS =
+  /\\[!-/:-@[-`{-~\n]|\$\$?|`+|\*+|_+|~~+|!?\[|\]|\n|<https?:\/\/[^\s<>]+>|\bhttps?:\/\//g;
 const TARGET = /\(<?((?:[^\s()<>]|\([^\s()<>]*\))*)>?(?: +"[^"\n]*")?\)/y;
 const BARE_URL = /(?:[^\s<>()[\]`*"]|\([^\s<>()[\]]*\))+/y;
+// By its opening mark, the rest of a formula. None reads past the next such mark.
+const FORMULAS = {
+  "\\(": /((?:\\[^()]|[^\\])+)\\\)/y,
+  "\\[": /((?:\\[^[\]]|[^\\])+)\\\]/y,
+  $$: /((?:\\[^]|[^\\$`])+)\$\$/y,
+  // Not prices or variables, as in "$5 or $6", "5 $ or 6 $" and "$HOME/$USER". But "$n$th".
+  $: /(?<!\d ?\$)((?! )(?:\\.|[^\\$`\n])+(?<! )| (?:\\.|[^\\$`\n])+ )\$(?=th\b|s\b|[^\w{]|$)/y,
+};
 const PUNCTUATION = /[\p{P}\p{S}]/u;
 // These scripts have no spaces, so a mark stands between their punctuation and their letters.
 const UNSPACED = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}]/u;
@@ -77,7 +87,12 @@ export function inline(text, growing = false) {
     const [mark] = match;
     out.push(text.slice(at, match.index));
     at = match.index + mark.length;
-    if (mark.endsWith("\n")) out.push(el("br"));
+    const maths = FORMULAS[mark] && matchAt(FORMULAS[mark], text, at);
+    if (maths) {
+      at += maths[0].length;
+      out.push(formula(maths[1], ["$$", "\\["].includes(mark), mark + maths[0]));
+    } else if (mark[0] === "$") out.push(mark);
+    else if (mark.endsWith("\n")) out.push(el("br"));
     else if (mark[0] === "\\") out.push(mark[1]);
     else if (mark[0] === "`") code(mark);
     else if ("*_~".includes(mark[0])) emphasis(mark);

@@ -4,6 +4,7 @@
 import { codeBlock } from "./code.js";
 import { el } from "./dom.js";
 import { inline } from "./inline.js";
+import { formula } from "./maths.js";
 
 const DEEPEST = 12;
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)/;
@@ -11,6 +12,10 @@ const HEADING = /^ {0,3}(#{1,6}) +(\S.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)([-*+]|\d{1,9}[.)])(?: {1,4}|$)/;
+const MATHS = /^\s*(?:\$\$|\\\[|\\begin\{([a-zA-Z]+\*?)\})/;
+const MATHS_LINES = 60;
+// What a row's pipe may stand in without ending its cell: an escape, code or a formula.
+const CELL_PARTS = /\\.|(?<!`)(`+)[^`]+\1|(?<![\d$])\$[^\s$][^$]*(?<! )\$(?!\d)|\|/g;
 const ONLY_MARKS = /^[\s\d.)#>*+_`~|:-]*$/;
 
 /** While the text is `growing`, a last line that may yet become a fence or an item is held back. */
@@ -23,6 +28,7 @@ export function markdown(text, growing = false) {
 function blocks(lines, depth, growing) {
   const nodes = [];
   let at = 0;
+  let pairsFences = true;
   const take = (belongs) => {
     const start = at;
     while (at < lines.length && belongs(lines[at])) at++;
@@ -35,13 +41,45 @@ function blocks(lines, depth, growing) {
   const isProse = (line) => line.trim() && !startsBlock(line);
   const startsTable = () => lines[at].includes("|") && alignments(lines[at + 1] ?? "");
 
+  /** Models put a fence with a language inside another of the same length, so those are paired. */
+  function closingFence(indent, fence) {
+    let first = null;
+    for (let end = at, open = 1; end < lines.length; end++) {
+      const [, space, marks, info] = FENCE.exec(lines[end].replace(/^\t+/, "    ")) ?? [];
+      if (!marks?.startsWith(fence) || space.length > indent.length + 3) continue;
+      if (info.trim()) open += pairsFences;
+      else if (!--open) return end;
+      else first ??= end;
+    }
+    if (growing) return lines.length;
+    pairsFences = false; // so that the rest is not read again for each fence
+    return first ?? lines.length;
+  }
+
   function fenced([, indent, fence, info]) {
     at++;
-    const closing = (line) => line.startsWith(fence) && !line.replaceAll(fence[0], "");
-    const body = take((line) => indentOf(line) > indent.length + 3 || !closing(line.trim()));
-    at++;
+    const body = lines.slice(at, closingFence(indent, fence));
+    at += body.length + 1;
     const text = body.map((line) => dedent(line, indent.length)).join("\n");
     return codeBlock(text, info.trim().split(" ", 1)[0]);
+  }
+
+  /** How many lines a formula that starts here takes, if it has lines to itself. */
+  function mathsLines() {
+    const [opener, environment] = MATHS.exec(lines[at]) ?? [];
+    if (!opener) return 0;
+    const closer = environment ? `\\end{${environment}}` : opener.endsWith("$") ? "$$" : "\\]";
+    const ahead = [lines[at].slice(opener.length), ...lines.slice(at + 1, at + MATHS_LINES)];
+    const last = ahead.findIndex((line) => line.includes(closer));
+    return ahead[last]?.split(closer, 2)[1].trim() === "" ? last + 1 : 0;
+  }
+
+  function maths(count) {
+    const source = lines
+      .slice(at, (at += count))
+      .join("\n")
+      .trim();
+    return formula(source.startsWith("\\begin") ? source : source.slice(2, -2), true, source);
   }
 
   function quote() {
@@ -72,7 +110,7 @@ function blocks(lines, depth, growing) {
   function table(aligned) {
     const row = (tag, line) => {
       const cell = (text, column) => el(tag, { class: aligned[column] }, inline(text));
-      return el("tr", {}, cells(line).map(cell));
+      return el("tr", {}, cells(line, aligned.length).map(cell));
     };
     const head = el("thead", {}, row("th", lines[at]));
     at += 2;
@@ -81,7 +119,8 @@ function blocks(lines, depth, growing) {
   }
 
   function paragraph() {
-    const text = take((line) => isProse(line) && !startsTable()).map((line) => line.trim());
+    const continues = (line) => isProse(line) && !startsTable() && !mathsLines();
+    const text = take(continues).map((line) => line.trim());
     if (atTheTip() && text.at(-1).startsWith("|")) text.pop(); // a table's head, most likely
     return el("p", {}, inline(text.join("\n"), atTheTip()));
   }
@@ -96,6 +135,7 @@ function blocks(lines, depth, growing) {
     let found;
     if (!line.trim()) at++;
     else if ((found = FENCE.exec(line))) nodes.push(fenced(found));
+    else if ((found = mathsLines())) nodes.push(maths(found));
     else if ((found = HEADING.exec(line))) nodes.push(heading(found));
     else if (RULE.test(line)) {
       nodes.push(el("hr"));
@@ -117,9 +157,14 @@ function dedent(line, most) {
   return line.slice(Math.min(most, /^ */.exec(line)[0].length));
 }
 
-function cells(line) {
+/** A pipe in code or maths is kept, unless the row needs it to have its `columns`. */
+function cells(line, columns) {
   const inner = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+  let found = inner.split(/(?<!\\)\|/);
+  if (columns && found.length !== columns) {
+    found = inner.replace(CELL_PARTS, (part) => (part === "|" ? "\n" : part)).split("\n");
+  }
+  return found.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
 /** Each column's alignment, if `line` is the one under a table's head. */

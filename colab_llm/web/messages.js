@@ -1,11 +1,33 @@
 // How one message looks. Each view has its `node`, and `update` brings that up to date.
 
+import { chip } from "./attachments.js";
 import { copyButton, el, icon, iconButton, patch } from "./dom.js";
 import { markdown } from "./markdown.js";
 
 const ENDINGS = { length: "Reached the length limit", stopped: "Stopped", undefined: "Unfinished" };
 
-export function questionView(message, resend) {
+const LEFT_OUT = "The chat has outgrown the model's context, so its oldest turns were left out.";
+const REFUSED = " This message will not be sent with later ones.";
+const edits = new WeakMap(); // by message, an edit that was not sent
+
+/** The arrows between a message's versions. */
+function pager({ others = [], place = 0 }, choose) {
+  if (!others.length) return null;
+  const arrow = (name, label, to) =>
+    Object.assign(
+      iconButton(name, label, () => choose(to)),
+      { disabled: to < 0 || to > others.length },
+    );
+  return el(
+    "span",
+    { class: "pager" },
+    arrow("back", "Earlier version", place - 1),
+    `${place + 1}/${others.length + 1}`,
+    arrow("next", "Later version", place + 1),
+  );
+}
+
+export function questionView(message, resend, choose) {
   const node = el("article", { class: "question", "aria-label": "You" });
   const editButton = iconButton("edit", "Edit", edit);
 
@@ -15,19 +37,28 @@ export function questionView(message, resend) {
       { class: "actions" },
       copyButton("Copy", () => message.content),
       editButton,
+      pager(message, choose),
     );
-    node.replaceChildren(el("div", { class: "bubble", dir: "auto" }, message.content), actions);
+    const attached = el(
+      "ul",
+      { class: "chips" },
+      (message.files ?? []).map((file) => chip(file)),
+    );
+    const bubble = el("div", { class: "bubble", dir: "auto" }, message.content);
+    node.replaceChildren(attached, bubble, actions);
   }
 
   function edit() {
-    const box = el("textarea", { "aria-label": "Edit your message", dir: "auto" }, message.content);
+    const box = el("textarea", { "aria-label": "Edit your message", dir: "auto" });
+    box.value = edits.get(message) ?? message.content;
+    box.oninput = () => edits.set(message, box.value);
     const cancel = () => {
       show();
       editButton.focus();
     };
     const onsubmit = (event) => {
       event.preventDefault();
-      if (box.value.trim()) resend(box.value);
+      if (box.value.trim() || message.files) resend(box.value);
     };
     const buttons = [
       el("button", { type: "button", onclick: cancel }, "Cancel"),
@@ -46,7 +77,8 @@ export function questionView(message, resend) {
   return { node, update() {} };
 }
 
-/** Enter sends, unless the keyboard is on a screen, and the box grows with its text. */
+/** Enter sends, unless the keyboard is on a screen, and the box grows with its text, or by the
+ * function that this returns. */
 export function actAsPrompt(box) {
   const fit = () => {
     box.style.height = "auto";
@@ -61,24 +93,28 @@ export function actAsPrompt(box) {
     box.form.requestSubmit();
   });
   fit();
+  return fit;
 }
 
-export function answerView(message, retry) {
+export function answerView(message, retry, choose) {
   const label = el("span");
   const thoughts = el("div", { class: "prose" });
   const thinking = el("details", {}, el("summary", {}, label, icon("next")), thoughts);
   const text = el("div", { class: "prose text" });
   const waiting = el("p", { class: "waiting" });
   const error = el("p", { class: "notice error" });
+  const leftOut = el("p", { class: "faint left-out" });
   const figures = el("span", { class: "figures" });
   const buttons = [
     copyButton("Copy answer", () => message.content),
     iconButton("retry", "Retry", retry),
+    pager(message, choose),
   ];
   const actions = el("div", { class: "actions" }, buttons, figures);
   const node = el(
     "article",
     { class: "answer", "aria-label": "The model" },
+    leftOut,
     thinking,
     text,
     waiting,
@@ -100,7 +136,8 @@ export function answerView(message, retry) {
     waiting.hidden = !growing || Boolean(content || reasoning);
     waiting.textContent = note;
     error.hidden = !message.error;
-    error.textContent = message.error ?? "";
+    error.textContent = (message.error ?? "") + (message.refused ? REFUSED : "");
+    leftOut.textContent = message.from ? LEFT_OUT : "";
     figures.textContent = [!growing && ENDINGS[message.finish], ...speed(message)]
       .filter(Boolean)
       .join(" · ");

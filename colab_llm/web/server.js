@@ -8,20 +8,23 @@ const CUT_OFF = "The connection broke before the answer ended.";
 
 export const baseUrl = new URL(".", location.href).href.replace(/\/$/, "");
 export let key = read("key");
+let isNew = false; // given in this tab, and not yet stored. Another tab may forget a stored one
 
 /** Takes a key or a whole link, as pasted. null forgets the key. */
 export function setKey(text) {
   const inLink = /[#&]key=([^&\s]*)/.exec(text)?.[1];
   const decode = (_, hex) => String.fromCharCode(parseInt(hex, 16));
   key = (inLink?.replace(/%([0-9a-f]{2})/gi, decode) ?? text?.trim()) || null;
+  isNew = Boolean(key);
   if (!key) write("key", null);
 }
 
 /** `status` is 0 if the server gave no answer of its own. */
 class Failure extends Error {
-  constructor(message, status = 0) {
+  constructor(message, status = 0, code = null) {
     super(message);
     this.status = status;
+    this.isTooLong = status === 413 || code === "context_length_exceeded";
   }
 }
 
@@ -29,12 +32,12 @@ async function call(path, options = {}) {
   if (!/^[!-~]+$/.test(key ?? "")) throw new Failure(NOT_LET_IN, 401);
   const response = await send(path, options, { Authorization: `Bearer ${key}` });
   if (response.ok) return response;
-  const message = (await response.json().catch(() => null))?.error?.message;
+  const { message, code } = (await response.json().catch(() => null))?.error ?? {};
   // After many wrong keys, the server answers another with a 429.
   if (response.status === 401 || (response.status === 429 && message?.includes("key is wrong"))) {
     throw new Failure(NOT_LET_IN, 401);
   }
-  throw message ? new Failure(message, response.status) : new Failure(UNREACHABLE);
+  throw message ? new Failure(message, response.status, code) : new Failure(UNREACHABLE);
 }
 
 function send(path, options, headers = {}) {
@@ -54,12 +57,24 @@ export async function health() {
   return status;
 }
 
-/** `{name, owner, model, context, queue_place}`. A key is remembered once it has been let in. */
+/** `{name, owner, model, context, sees, queue_place}`. A key is stored once it is let in. */
 export async function me() {
   const tried = key;
   const answer = await (await call("me")).json();
-  if (tried === key) write("key", key);
+  if (isNew && tried === key) isNew = !write("key", key);
   return answer;
+}
+
+export const models = async () => (await (await call("v1/models")).json()).data;
+
+export async function mathml(formulas) {
+  const body = JSON.stringify({ formulas: formulas.map((latex) => latex.toWellFormed()) });
+  return (await call("page/maths", { method: "POST", body })).json();
+}
+
+export async function pdfText(file) {
+  const options = { method: "POST", body: file, signal: AbortSignal.timeout(120_000) };
+  return (await (await call("page/pdf", options)).json()).text;
 }
 
 /** The chunks of a chat completion. It is a POST, as a quick tunnel holds back a GET's stream. */

@@ -21,16 +21,15 @@ const NUMBERS = [
 ];
 const form = $("settings-form");
 const fields = () => form.querySelectorAll("[name]");
+let beforeReset = null;
 
 export function start() {
   $("numbers").append(...NUMBERS.map(row));
   form.oninput = ({ target }) => {
+    offerUndo(null);
     if (target.name) keep(target);
   };
-  $("defaults").onclick = () => {
-    for (const field of fields())
-      if (field.name !== "system") keep(Object.assign(field, { value: "" }));
-  };
+  $("defaults").onclick = reset;
   $("open-settings").onclick = () => $("settings").showModal();
   $("settings").onmousedown = ({ target }) => {
     if (target === $("settings")) form.requestSubmit(); // on the backdrop
@@ -40,6 +39,18 @@ export function start() {
   addEventListener("storage", ({ key }) => load((field) => key?.endsWith(`setting.${field.name}`)));
   status.events.addEventListener("change", showDefaults);
   load(() => true);
+}
+
+/** The button then offers the old values back, until a field is changed. */
+function reset() {
+  const values = beforeReset ?? [];
+  offerUndo(beforeReset ? null : [...fields()].map((field) => field.value));
+  fields().forEach((field, index) => keep(Object.assign(field, { value: values[index] ?? "" })));
+}
+
+function offerUndo(values) {
+  beforeReset = values;
+  $("defaults").textContent = values ? "Undo reset" : "Reset";
 }
 
 function row([name, label, limits, slider]) {
@@ -83,10 +94,10 @@ function showDefaults() {
 /** The body of a chat completion that follows `history`. */
 export function request(history) {
   const { system, thinking } = form.elements;
-  const messages = [{ role: "system", content: system.value.trim() }, ...history]
-    .filter(({ content }) => content)
-    .map(({ role, content }) => ({ role, content }));
-  const body = { messages };
+  const instructions = system.value.trim()
+    ? [{ role: "system", content: system.value.trim() }]
+    : [];
+  const body = { messages: [...instructions, ...history] };
   for (const [name] of NUMBERS) if ($(name).value) body[name] = $(name).valueAsNumber;
   if (thinking.value) body.chat_template_kwargs = { enable_thinking: thinking.value === "on" };
   return body;

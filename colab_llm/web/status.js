@@ -2,14 +2,16 @@
 
 import { $ } from "./dom.js";
 import * as server from "./server.js";
+import { PREFIX } from "./storage.js";
 
 const NO_KEY = "This page needs a key. Open the link that you were sent, or paste it here.";
 const BAD_KEY = "That key is wrong, or has been revoked. Ask the server's owner for a new link.";
 // Seldom, when all is well: ngrok's free plan counts requests.
 const PAUSES = { ready: 30_000, loading: 1000, offline: 5000 };
 
-export const events = new EventTarget(); // "change", when `me` has changed
+export const events = new EventTarget(); // "change" of `me`, and "pick" of a model
 export let me = null;
+export let loaded = null; // `{id, sees}` of the latest model that was ready
 let refused = false;
 let timer;
 let latest = 0;
@@ -21,6 +23,9 @@ export function start() {
     $("key").value = "";
   };
   $("forget").onclick = () => useKey(null);
+  addEventListener("storage", ({ key, newValue }) => {
+    if (key === PREFIX + "key" && !(newValue && server.key)) useKey(newValue); // in another tab
+  });
   const useLink = () => {
     if (!/[#&]key=/.test(location.hash)) return refresh();
     useKey(location.hash);
@@ -48,6 +53,7 @@ export async function refresh() {
   const state = !health.value ? "offline" : health.value.stage === "ready" ? "ready" : "loading";
   const before = JSON.stringify(me);
   me = refused || !server.key ? null : (who.value ?? me);
+  if (me?.model) loaded = { id: me.model, sees: me.sees };
   showServer(state, health);
   showKey();
   if (JSON.stringify(me) !== before) events.dispatchEvent(new Event("change"));
@@ -56,7 +62,7 @@ export async function refresh() {
 
 function showServer(state, { value, reason }) {
   $("model").dataset.state = state;
-  $("model").textContent = me?.model?.split("/").findLast(Boolean) ?? "colab_llm";
+  $("model-name").textContent = me?.model?.split("/").findLast(Boolean) ?? "colab_llm";
   $("model").title = me?.model ?? "";
   $("offline").hidden = state !== "offline";
   $("offline").textContent = reason?.message ?? "";

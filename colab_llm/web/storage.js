@@ -1,6 +1,6 @@
 // The browser's storage, which may be full or switched off. Other versions' entries are left alone.
 
-const PREFIX = "colab_llm.v1.";
+export const PREFIX = "colab_llm.v1.";
 
 function attempt(action, otherwise) {
   try {
@@ -24,5 +24,7 @@ export const names = () =>
   attempt(() => Object.keys(localStorage), [])
     .filter((key) => key.startsWith(PREFIX))
     .map((key) => key.slice(PREFIX.length));
+
+export const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 export const parse = (text) => attempt(() => JSON.parse(text), null);

@@ -2,10 +2,12 @@
 
 import { fill } from "./answer.js";
 import * as chats from "./chats.js";
+import * as composer from "./composer.js";
 import { $ } from "./dom.js";
-import { actAsPrompt, answerView, questionView } from "./messages.js";
+import { answerView, questionView } from "./messages.js";
 import * as status from "./status.js";
 import { toast } from "./toast.js";
+import * as versions from "./versions.js";
 
 const SAVE_EVERY_MS = 2000;
 
@@ -13,22 +15,19 @@ export const events = new EventTarget(); // "change", when the list of chats may
 export let chat = chats.blank();
 let views = new Map(); // of the open chat's messages
 let follows = true; // whether the view stays at the end as it grows
+let replaced = null; // `{target, index, place}` of the version that Undo goes back to
 
 export function start() {
-  actAsPrompt($("prompt"));
-  $("composer").onsubmit = (event) => {
-    event.preventDefault();
-    const text = $("prompt").value;
-    if (!text.trim() || chats.answering.has(chat)) return;
-    $("prompt").value = "";
-    $("prompt").dispatchEvent(new Event("input"));
-    ask(chat.messages.length, text);
-  };
-  $("prompt").oninput = () => ($("send").disabled = !$("prompt").value.trim());
-  for (const idea of $("ideas").children) idea.onclick = () => ask(0, idea.textContent);
+  composer.start((question) => {
+    if (chats.answering.has(chat)) return false;
+    ask(chat.messages.length, question);
+    return true;
+  });
+  for (const idea of $("ideas").children)
+    idea.onclick = () => ask(0, { role: "user", content: idea.textContent });
   $("stop").onclick = () => stop(chat);
-  addEventListener("keydown", ({ key, target }) => {
-    if (key === "Escape" && !target.closest("dialog, .editor")) stop(chat);
+  addEventListener("keydown", ({ key, target, isComposing }) => {
+    if (key === "Escape" && !isComposing && !target.closest("dialog, .editor, input")) stop(chat);
   });
   addEventListener("pagehide", () => chats.answering.forEach((_, each) => chats.save(each)));
   status.events.addEventListener("change", showContext);
@@ -47,34 +46,27 @@ export function stop(target) {
   if (chats.answering.delete(target)) change(target, target.messages);
 }
 
-/** Replaces the messages from `index` on with a `question`, if there is one, and a new answer. */
+/** Starts a new version at `index`, with a `question`, if there is one, and a new answer. */
 async function ask(index, question) {
   const target = chat;
   stop(target);
   const before = target.messages;
-  const history = before.slice(0, index);
-  if (question) history.push({ role: "user", content: question });
-  if (!index && question)
-    target.title = [...question.trim().slice(0, 200).split("\n")[0]].slice(0, 60).join("");
-  if (before.slice(index).some(({ content }) => content)) {
-    toast(question ? "Message replaced" : "Answer replaced", () => {
-      stop(target);
-      change(target, before);
-    });
-  } else toast(null); // an earlier Undo would now take this turn with it
-
   const answer = { role: "assistant", content: "", reasoning: "" };
+  const messages = versions.branch(before, index, question ? [question, answer] : [answer]);
+  offerUndo(target, index, before, messages[index]);
+
   const control = new AbortController();
   chats.answering.set(target, control);
   follows = true;
-  change(target, [...history, answer]);
+  change(target, messages);
   if (matchMedia("(pointer: fine)").matches) $("prompt").focus();
 
   const saving = setInterval(() => chats.save(target), SAVE_EVERY_MS);
   control.signal.addEventListener("abort", () => clearInterval(saving));
   await fill(
     answer,
-    history,
+    messages.slice(0, -1),
+    before.slice(0, index + 1).findLast((message) => message.used),
     control.signal,
     throttled((note) => grow(answer, note)),
   );
@@ -83,7 +75,39 @@ async function ask(index, question) {
   $("announcer").textContent = answer.error ?? answer.content;
 }
 
+/** After several tries at one message, Undo goes back to before the first. */
+function offerUndo(target, index, before, { others, role }) {
+  if (!others) return forgetUndo();
+  if (replaced?.target !== target || replaced.index !== index) {
+    replaced = { target, index, place: Math.min(before[index].place ?? 0, others.length - 1) };
+  }
+  const { place } = replaced;
+  const later = others[place].slice(1).filter((message) => message.role === "user").length;
+  const turns = later ? `, with ${later} later ${later === 1 ? "turn" : "turns"}` : "";
+  const notice = `${role === "user" ? "Message" : "Answer"} replaced${turns}`;
+  toast(`${notice}. The arrows under it lead back.`, () => showVersion(target, index, place));
+}
+
+function forgetUndo() {
+  replaced = null;
+  toast(null);
+}
+
+function showVersion(target, index, place) {
+  forgetUndo();
+  stop(target);
+  if (!target.messages[index]?.others?.length) return; // another tab has changed the chat
+  change(target, versions.choose(target.messages, index, place));
+}
+
+function titleOf([first]) {
+  const text = first?.content.trim() || (first?.files?.[0]?.name ?? "");
+  return [...text.slice(0, 200).split("\n")[0]].slice(0, 60).join("");
+}
+
 function change(target, messages) {
+  // The title follows the first question, unless the user has given another.
+  if (target.title === titleOf(target.messages)) target.title = titleOf(messages);
   chats.save(Object.assign(target, { messages, updated: Date.now() }));
   chats.sync();
   draw();
@@ -130,13 +154,16 @@ export function draw() {
   $("welcome").hidden = chat.messages.length > 0;
   $("send").hidden = busy;
   $("stop").hidden = !busy;
+  composer.show(chat);
   showContext();
   events.dispatchEvent(new Event("change"));
 }
 
 function viewOf(message, index) {
-  if (message.role === "user") return questionView(message, (text) => ask(index, text));
-  return answerView(message, () => ask(index));
+  const choose = (place) => showVersion(chat, index, place);
+  if (message.role !== "user") return answerView(message, () => ask(index), choose);
+  const resend = (content) => ask(index, { role: "user", content, files: message.files });
+  return questionView(message, resend, choose);
 }
 
 function showContext() {

@@ -51,7 +51,7 @@ def first_tab(profile):
 def tab(first_tab, server):
     """The page as the guest's link opens it, with nothing stored."""
     first_tab.page.goto(f"{server.url}/health")
-    first_tab.page.evaluate("localStorage.clear()")
+    first_tab.page.evaluate("localStorage.clear(); void indexedDB.deleteDatabase('colab_llm.v1')")
     yield first_tab.open(f"{server.url}/#key={server.team.guest.key}")
     for page in first_tab.page.context.pages[1:]:
         page.close()

@@ -1,8 +1,13 @@
 """A browser tab on the chat page, used as a person would use it."""
 
+import base64
 from pathlib import Path
 
 from playwright.sync_api import expect
+
+
+def sent(backend):
+    return [(each.role, each.content) for each in backend.requests[-1].prompt.messages]
 
 
 class Tab:
@@ -45,6 +50,32 @@ class Tab:
     def upload(self, text):
         file = {"name": "chats.json", "mimeType": "application/json", "buffer": text.encode()}
         self.page.locator("#file").set_input_files(file)
+
+    def attach(self, name, data, kind="", by="drop"):
+        """`by` is "drop" or "paste"."""
+        self.prompt.evaluate(
+            """(box, [name, data, type, by]) => {
+                const given = new DataTransfer();
+                const bytes = Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0));
+                given.items.add(new File([bytes], name, { type }));
+                const Kind = by === "drop" ? DragEvent : ClipboardEvent;
+                const fields = { dataTransfer: given, clipboardData: given, bubbles: true };
+                box.dispatchEvent(new Kind(by, fields));
+            }""",
+            [name, base64.b64encode(data).decode(), kind, by],
+        )
+        expect(self.page.locator("#attached .waiting")).to_have_count(0)
+
+    def fill_storage(self):
+        self.page.evaluate(
+            """for (let size = 1 << 22, n = 0; size; ) {
+                try { localStorage.setItem(n++, "x".repeat(size)) } catch { size >>= 1 }
+            }"""
+        )
+
+    def beside(self):
+        """Another tab of the same browser."""
+        return Tab(self.page.context.new_page()).open(self.page.url)
 
     @property
     def clipboard(self):

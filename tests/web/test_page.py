@@ -1,4 +1,4 @@
-"""The chat page in Chromium, on a scripted model. One module, so that they share one browser."""
+"""The chat page in Chromium, on a scripted model."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from colab_llm.generation import Reasoning, Text
 from tests.api.live import HELLO, KEY
 from tests.api.scripted import ANSWER, MODEL, Pause, finish, greeting
 from tests.web import samples
-from tests.web.tab import Tab
+from tests.web.tab import Tab, sent
 
 pytestmark = pytest.mark.once
 
@@ -31,10 +31,6 @@ STORED = {
         {"role": "assistant", "content": "Old answer", "reasoning": "", "finish": "stop"},
     ],
 }
-
-
-def sent(backend):
-    return [(each.role, each.content) for each in backend.requests[-1].prompt.messages]
 
 
 def in_page(tab, body, argument):
@@ -273,11 +269,7 @@ def test_two_tabs_lose_nothing_even_in_one_conversation(tab, server, backend):
 
 def test_with_storage_full_a_chat_goes_on_and_is_stored_once_there_is_room(tab, backend):
     tab.ask("Old " * 200)
-    tab.page.evaluate(
-        """for (let size = 1 << 22, n = 0; size; ) {
-            try { localStorage.setItem(n++, "x".repeat(size)) } catch { size >>= 1 }
-        }"""
-    )
+    tab.fill_storage()
     tab.button("New chat").click()
     tab.ask("New")
     assert len(json.loads(tab.download("Export now"))["chats"]) == 2
