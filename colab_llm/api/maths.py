@@ -49,6 +49,9 @@ def to_mathml(latex: str) -> Tree | None:
     """None if it cannot be drawn. A tree, not markup, so that text can never become a tag."""
     if len(latex) > CHARACTERS or _MACROS.search(latex):
         return None
+    bare = re.sub(r"\\.", "", latex)
+    if bare.count("{") != bare.count("}"):  # the library would draw a part of it
+        return None
     latex = _ALIGNED.sub(r"\1{align*}", _NUMBERING.sub("", latex))
     try:
         return _tree(convert_to_element(latex), DEPTH)

@@ -6,9 +6,11 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 from colab_llm.errors import ColabLLMError
+from colab_llm.notebook.clicks import wait_until
 from colab_llm.processes.environment import inherited
 
 P = ParamSpec("P")
@@ -16,17 +18,26 @@ T = TypeVar("T")
 
 
 def apart(function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
-    done = subprocess.run(
+    """In a notebook, the panel's buttons work meanwhile."""
+    work = pickle.dumps((function, arguments, named))  # sent as input: no key is in a process list
+    child = subprocess.Popen(
         [sys.executable, "-P", "-m", "colab_llm.bench"],
-        input=pickle.dumps((function, arguments, named)),  # and so no key is in a process list
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         env=inherited() | {"PYTHONPATH": os.pathsep.join(path or os.curdir for path in sys.path)},
-        check=False,
     )
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ColabLLMError(f"The measuring process failed: {cause or done.returncode}")
-    result: T | ColabLLMError = pickle.loads(done.stdout)
+    with child, ThreadPoolExecutor(1) as pool:
+        try:
+            talk = pool.submit(child.communicate, work)
+            wait_until(talk.done)
+        finally:
+            child.kill()
+    output, errors = talk.result()
+    if child.returncode:
+        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ColabLLMError(f"The measuring process failed: {cause or child.returncode}")
+    result: T | ColabLLMError = pickle.loads(output)
     if isinstance(result, ColabLLMError):
         raise result
     return result

@@ -1,5 +1,6 @@
 """What a run measures, read as leniently as the server's own options."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -36,8 +37,15 @@ class BenchOptions(BaseModel):
     """The length of each answer."""
     rounds: int = Field(1, ge=1)
     """Measure each row this often, and report the median."""
+    seconds: float | None = Field(None, gt=0)
+    """Leave out rows that would end later. Default: 120, if users and prompts are unset."""
     output: Path = Path("bench")
     """Where the figures and the plot go. Default: bench, for bench.json and bench.png."""
+
+    @property
+    def time_limit(self) -> float:
+        are_chosen = self.model_fields_set & {"users", "prompts"}
+        return self.seconds or (math.inf if are_chosen else 120)
 
     @field_validator("url")
     @classmethod

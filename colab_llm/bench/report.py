@@ -68,6 +68,7 @@ class Report:
     bandwidth_bytes_per_second: float | None
     rows: list[ResultRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    interrupted: bool = False
 
     @property
     def title(self) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -16,9 +18,12 @@ from colab_llm.bench.client import Endpoint, ReplyError, printable
 from colab_llm.bench.load import Load
 from colab_llm.bench.memory import is_local, listener, watching
 from colab_llm.bench.options import BenchOptions
+from colab_llm.bench.progress import showing
 from colab_llm.bench.report import HEADING, Report, ResultRow
+from colab_llm.bench.schedule import expected_seconds
 from colab_llm.errors import ColabLLMError, SettingsError
 from colab_llm.hosting import Secrets
+from colab_llm.notebook.messages import errors_as_one_line
 from colab_llm.settings import Settings, flag
 
 if TYPE_CHECKING:
@@ -30,11 +35,13 @@ _OF_THE_WEIGHTS = {"repo_id", "revision", "model_basename", "quantize", "device"
 _SERVER_URL = re.compile(r"\s*https?://(?!(www\.)?(huggingface|hf)\.co/)", re.IGNORECASE)
 
 
+@errors_as_one_line()
 def bench(target: Server | str | PathLike[str] | None = None, **options: Any) -> Report:
     """Measure the handle that `serve()` gave, a server's URL, or a model, which is started for it.
 
     `options` are the flags of `colab-llm bench`, with underscores. Rows are printed as they come,
-    and the figures and a plot are written to files. Raises ColabLLMError.
+    and the figures and a plot are written to files. After an interrupt it returns the rows that
+    had ended, if there are any. Raises ColabLLMError.
     """
     options = {name: value for name, value in options.items() if value not in ("", None)}
     if isinstance(target, str | PathLike):
@@ -42,7 +49,7 @@ def bench(target: Server | str | PathLike[str] | None = None, **options: Any) ->
     own = {name: options.pop(name) for name in BenchOptions.model_fields.keys() & options.keys()}
     work = BenchOptions.parse(**own)
     with _reached(target, work, options) as (endpoint, settings):
-        report = _measure(Load.on(endpoint), settings, work)
+        report = _measure(endpoint, settings, work)
     files = Path(f"{work.output}.json"), Path(f"{work.output}.png")
     try:
         report.save(*files)
@@ -98,22 +105,58 @@ def _started(options: dict[str, Any]) -> Server:
     return Server(Settings.parse(**quiet | options)).start(show)
 
 
-def _measure(load: Load, settings: Settings | None, work: BenchOptions) -> Report:
+def _measure(endpoint: Endpoint, settings: Settings | None, work: BenchOptions) -> Report:
+    deadline = time.monotonic() + work.time_limit
+    with showing("Warming up"):
+        load = apart(Load.on, endpoint)
     report = Report(printable(load.endpoint.model), load.endpoint.url, None, None)
-    contexts = {prompt: prompt + work.tokens // 2 for prompt in work.prompts}  # an answer's middle
-    reads = _traffic(settings, list(contexts.values()), report.notes)
+    with showing("Measuring the memory's speed"):
+        reads = _traffic(settings, [_context(size, work) for size in work.prompts], report.notes)
     if reads:
         report.device, report.bandwidth_bytes_per_second = reads.device, reads.bytes_per_second
     print(report.title, HEADING, sep="\n", flush=True)
-    for prompt, context in contexts.items():
-        for users in work.users:
-            row = apart(_row, load, users, prompt, work)
-            if reads and row.speed and (rate := row.speed.decode_tokens_per_second):
-                row = replace(row, bandwidth_share=reads.share(users, context, rate))
-            report.rows.append(row)
-            print(row.line(), flush=True)
+    try:
+        _add_rows(report, load, reads, work, deadline)
+    except KeyboardInterrupt:
+        if not report.rows:
+            raise
+        report.interrupted = True
+        report.notes.append("Interrupted. The rows that had ended are kept.")
+    report.rows.sort(key=lambda row: (row.prompt, row.users))
     report.notes += _caveats(report.rows, work.tokens)
     return report
+
+
+def _add_rows(
+    report: Report, load: Load, reads: Traffic | None, work: BenchOptions, deadline: float
+) -> None:
+    """With a deadline the quickest go first, for as long as the next is expected to end in time."""
+
+    def seconds(case: tuple[int, int]) -> float:
+        return work.rounds * expected_seconds(*case, work.tokens, report.rows)
+
+    left = [(users, prompt) for prompt in work.prompts for users in work.users]
+    total = len(left)
+    while left:
+        users, prompt = case = left[0] if math.isinf(deadline) else min(left, key=seconds)
+        if report.rows and time.monotonic() + seconds(case) > deadline:
+            cases = ", ".join(f"{users} x {prompt}" for users, prompt in left)
+            report.notes.append(
+                f"Left out, to end in about {work.time_limit:.0f} s (users x prompt): {cases}. "
+                "The seconds option gives it longer."
+            )
+            return
+        left.remove(case)
+        with showing(f"Row {total - len(left)} of {total}: {users} x {prompt} tokens"):
+            row = apart(_row, load, users, prompt, work)
+        if reads and row.speed and (rate := row.speed.decode_tokens_per_second):
+            row = replace(row, bandwidth_share=reads.share(users, _context(prompt, work), rate))
+        report.rows.append(row)
+        print(row.line(), flush=True)
+
+
+def _context(prompt: int, work: BenchOptions) -> int:
+    return prompt + work.tokens // 2  # at an answer's middle
 
 
 def _traffic(settings: Settings | None, contexts: list[int], notes: list[str]) -> Traffic | None:

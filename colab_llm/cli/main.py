@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 from colab_llm.bench import bench
 from colab_llm.bench.options import BenchOptions
+from colab_llm.cli.models import describe_models
 from colab_llm.errors import ColabLLMError, SettingsError
 from colab_llm.launch import serve
 from colab_llm.settings import SECRETS, Settings, flag
@@ -45,7 +46,10 @@ _LISTS = {
     **dict.fromkeys(("--teammates", "--upstream", "--dola-layers", "--users"), "commas"),
     "--engine-args": "all of them in one quoted string",
 }
-_GPU = "Plan for a T4, L4, A100, A100-80GB, H100, G4, 2xT4 or such as 24GB. Default: this machine."
+_GPU = (
+    "Plan for a T4, P100, L4, A100, A100-80GB, H100, G4, 2xT4 or such as 24GB. "
+    "Default: this machine."
+)
 
 
 class _Command(NamedTuple):
@@ -200,8 +204,16 @@ def _plan(options: dict[str, str]) -> int:
     return 0
 
 
+def _models(options: dict[str, str]) -> int:
+    if options:
+        raise SettingsError("The models command takes no options.")
+    print(describe_models())
+    return 0
+
+
 def _bench(options: dict[str, str]) -> int:
-    return 0 if any(row.speed for row in bench(**options).rows) else 1
+    report = bench(**options)
+    return 130 if report.interrupted else 0 if any(row.speed for row in report.rows) else 1
 
 
 def _doctor(options: dict[str, str]) -> int:
@@ -223,6 +235,7 @@ def _notebook(options: dict[str, str]) -> int:
 
 _COMMANDS = {
     "serve": _Command(_serve, "[options]", "Download a model, serve it and share it."),
+    "models": _Command(_models, "", "List some models that fit a T4."),
     "plan": _Command(
         _plan,
         "[--gpu T4] [options]",

@@ -9,6 +9,7 @@ from typing import Literal
 from huggingface_hub import constants, errors, get_token
 
 from colab_llm.errors import ColabLLMError, ModelError
+from colab_llm.hub.catalogue import suggestion
 
 # With None the client finds its own. False sends none, as the Hub has refused the one at hand.
 HubToken = str | Literal[False] | None
@@ -30,10 +31,14 @@ def explained(repo_id: str, token: HubToken) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise ModelError(
             "The model is neither a folder nor a Hub id. An id looks like Qwen/Qwen3-8B-AWQ."
+            + suggestion(repo_id)
         ) from error
     except Exception as error:  # the client's transports and Xet each have their own
         wrapped = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
-        raise DownloadError(f"{repo_id} {_advice(repo_id, wrapped or error, token)}") from error
+        advice = _advice(repo_id, wrapped or error, token)
+        if advice.startswith("was not found"):
+            advice += suggestion(repo_id)
+        raise DownloadError(f"{repo_id} {advice}") from error
 
 
 def is_token_refused(error: BaseException, token: HubToken) -> bool:

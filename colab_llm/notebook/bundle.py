@@ -2,11 +2,14 @@
 
 import base64
 import io
+import itertools
 import json
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from colab_llm.errors import ColabLLMError, SettingsError
 
@@ -16,12 +19,16 @@ _NAME = "colab_llm.ipynb"
 _IN_A_WHEEL = _PACKAGE / "notebook" / _NAME  # the build puts it there
 _IN_A_CHECKOUT = _HOME / "notebooks" / _NAME
 _MARK = "colab_llm_bundle"
+_FIELD = re.compile(r"^(\w+) = (.*?)(?= +# ?@param)", re.MULTILINE)
 
 
 def write_notebook(path: Path | None) -> Path:
-    """Write the bundle to `path`, or to the working folder. It replaces only an earlier bundle."""
+    """Write the bundle to `path`, or to the working folder. It replaces only an earlier bundle.
+
+    That one's form keeps its values. If it differs in more than those, a copy of it is kept too.
+    """
     path = Path(os.path.expanduser(path or _NAME))  # noqa: PTH111 (Path's raises on ~nobody)
-    text = json.dumps(_bundle(), indent=1) + "\n"
+    notebook = _bundle()
     try:
         if path.is_dir():
             raise SettingsError(f"{path} is a folder. Name a file, such as {path / _NAME}.")
@@ -31,7 +38,9 @@ def write_notebook(path: Path | None) -> Path:
             raise SettingsError(
                 f"{path} exists and is not a bundle. Move it, or name another file."
             )
-        path.write_text(text, encoding="utf-8")
+        if path.exists():
+            _carry_over(path, notebook)
+        path.write_text(json.dumps(notebook, indent=1) + "\n", encoding="utf-8")
     except OSError as error:
         raise SettingsError(f"Cannot write {path}: {error.strerror}. Name another file.") from None
     return path
@@ -44,7 +53,29 @@ def _is_bundle(path: Path) -> bool:
         return False
 
 
-def _bundle() -> object:
+def _carry_over(earlier: Path, notebook: Any) -> None:
+    texts = _texts(json.loads(earlier.read_bytes()))
+    values = dict(_FIELD.findall("\n".join(texts)))
+
+    def filled_in(field: re.Match[str]) -> str:
+        return f"{field[1]} = {values.get(field[1], field[2])}"
+
+    for cell in notebook["cells"]:
+        cell["source"] = [_FIELD.sub(filled_in, line) for line in cell["source"]]
+    if not set(texts) <= set(_texts(notebook)):
+        names = (earlier.with_suffix(f".old{n}.ipynb") for n in itertools.count(1))
+        copy = next(name for name in names if not name.exists())
+        copy.write_bytes(earlier.read_bytes())
+        print(f"The earlier bundle has other cells or code, so it is kept as {copy}.")
+
+
+def _texts(notebook: Any) -> list[str]:
+    """Of the cells, but for the package's. Colab gives the cells ids of its own."""
+    texts = ("".join(cell["source"]) for cell in notebook.get("cells", []))
+    return [text for text in texts if '\nBUNDLE = "' not in text]
+
+
+def _bundle() -> Any:
     source = next((path for path in (_IN_A_WHEEL, _IN_A_CHECKOUT) if path.is_file()), None)
     if source is None:
         raise ColabLLMError(f"This copy of colab_llm lacks {_NAME}. Install it again.")

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 import time
 
 import segno
@@ -17,6 +18,9 @@ _WHERE_GPUS_ARE = {
     "colab": "pick one under Runtime > Change runtime type, then Run all.",
     "kaggle": "pick one under Settings > Accelerator, then Run all.",
 }
+
+
+_PLAN = re.compile(r"(The plan for .*?, estimated): (.*)\.")
 
 
 def render_header(state: State) -> str:
@@ -48,6 +52,20 @@ def render_card(state: State, *, with_owner_key: bool = False) -> str:
         qr=_qr_code(state.link),
         snippet=_snippet(state),
     )
+
+
+def render_notes(state: State, error: object) -> str:
+    """The plan is drawn as a table, and a failed switch is left to the Model tab."""
+    rest, plan = [], ""
+    for note in notes(state):
+        if found := _PLAN.fullmatch(note):
+            rows = [re.split(r" (?=\d)", each, maxsplit=1) for each in found[2].split("; ")]
+            if all(len(row) == 2 for row in rows):
+                plan = render("plan", title=found[1], rows=rows)
+                continue
+        if note != state.switch_failure:
+            rest.append(note)
+    return plan + render("notes", notes=rest, error=error)
 
 
 def has_ended(state: State) -> bool:

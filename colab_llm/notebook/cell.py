@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from colab_llm.errors import ColabLLMError, SettingsError
+from IPython.display import clear_output
+
+from colab_llm.errors import SettingsError
 from colab_llm.hosting import OWNER_KEY, Secrets, hosted_notebook
 from colab_llm.notebook.card import has_ended
-from colab_llm.notebook.clicks import answer_clicks_until
+from colab_llm.notebook.clicks import wait_until
+from colab_llm.notebook.messages import errors_as_one_line
 from colab_llm.server import Server
 
 _NOBODY_HAS_A_KEY = (
@@ -31,19 +34,19 @@ def run_cell(
     A field left at `auto` or blank is not passed on, so that its COLAB_LLM_* variable applies.
     """
     global _latest, _latest_options
-    _latest_options = {name: value for name, value in form.items() if _is_filled_in(value)}
+    options = {name: value for name, value in form.items() if _is_filled_in(value)}
     try:
-        with _errors_as_one_line():
+        with errors_as_one_line():
             if keep_links_on_drive:
-                _latest_options["state"] = _state_on_drive()
-            if _latest:  # `serve` replaces it only on the same port, and one GPU holds one model
-                _latest.stop()
-            _latest = serve(**_latest_options)
+                options["state"] = _state_on_drive()
+            # Even on another port, since one GPU holds one model.
+            _latest = serve(**options, replaces=_latest) if _latest else serve(**options)
+            _latest_options = options
             _see_out(_latest)
     except KeyboardInterrupt:
         if _latest:
             _latest.stop()
-        print("Stopped. Run this cell to start again.")
+        _say_stopped()
         return None
     return _latest
 
@@ -51,7 +54,7 @@ def run_cell(
 @contextlib.contextmanager
 def some_server(serve: Callable[..., Server]) -> Iterator[Server]:
     """The one that `run_cell` left running, else one of its model with no tunnel, for the block."""
-    with _errors_as_one_line():
+    with errors_as_one_line():
         if _latest and not has_ended(_latest.state):
             yield _latest
         else:
@@ -87,26 +90,21 @@ def _state_on_drive() -> Path:
 
 def _see_out(server: Server) -> None:
     if not hosted_notebook():
-        print("The server runs on in the background. server.stop() ends it.")
-    elif os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" and server.state.key_is_new:
+        return
+    if os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch" and server.state.key_is_new:
         server.stop()  # or Save & Run All would spend hours of the user's GPU quota
         print(_NOBODY_HAS_A_KEY)
     else:
         # Colab draws a thread's changes to widgets only while a cell runs.
         print("Stop this cell to stop the server.", flush=True)
-        answer_clicks_until(lambda: has_ended(server.state))
+        wait_until(lambda: has_ended(server.state))
         server.wait()  # raises what ended it
+        _say_stopped()
 
 
-@contextlib.contextmanager
-def _errors_as_one_line() -> Iterator[None]:
-    try:
-        yield
-    except ColabLLMError as error:
-        # IPython shows these lines in place of a traceback, and Run all still halts here.
-        lines = [f"Error: {error}"]
-        error._render_traceback_ = lambda: lines  # type: ignore[attr-defined]
-        raise
+def _say_stopped() -> None:
+    clear_output()  # its URL and its hints are no longer true
+    print("Stopped. Run this cell to start again.")
 
 
 def _is_filled_in(value: object) -> bool:

@@ -15,13 +15,13 @@ class _Row:
     def __init__(self, name: str, revoke: Callable[[], object]) -> None:
         self.usage = ipywidgets.HTML(layout={"flex": "0 1 19em"})
         self.link = ipywidgets.HTML(layout={"flex": "1", "width": "0"})
-        button = ipywidgets.Button(
+        self.button = ipywidgets.Button(
             description="New key" if name == "guest" else "Revoke",
             tooltip="The key stops working at once",
             layout={"width": "7em", "margin": "0 0 0 auto"},
         )
-        button.on_click(lambda _: revoke())
-        self.widget = ipywidgets.HBox([self.usage, self.link, button])
+        self.button.on_click(lambda _: revoke())
+        self.widget = ipywidgets.HBox([self.usage, self.link, self.button])
 
 
 class Teammates:
@@ -36,17 +36,25 @@ class Teammates:
     def show(self, usage: Sequence[KeyUsage], links: Mapping[str, str]) -> None:
         """`links` are by name, and need not be there."""
         listed = {each.name: each for each in usage if each.name != "owner"}
+        # A row stays in its place, or a second click would land on the next teammate's button.
         for name in self._rows.keys() - listed.keys():
-            self._rows.pop(name).link.value = ""  # a widget that is out of sight is still saved
+            row = self._rows[name]
+            row.usage.value = render("member", name=name, facts=["Revoked or expired"])
+            row.link.value, row.button.disabled = "", True
         for name, each in listed.items():
             row = self._rows.get(name) or self._add_row(name)
             row.usage.value = render("member", name=name, facts=_facts(each))
             row.link.value = render("invite", name=name, link=links[name]) if name in links else ""
-        self._list.children = [self._rows[name].widget for name in listed]
+            row.button.disabled = False
+        self._list.children = [row.widget for row in self._rows.values()]
 
     def _add_row(self, name: str) -> _Row:
-        self._rows[name] = _Row(name, lambda: self._entry.attempt(self._server.revoke, name))
+        self._rows[name] = _Row(name, lambda: self._entry.attempt(self._revoke, name))
         return self._rows[name]
+
+    def _revoke(self, name: str) -> None:
+        if any(each.name == name for each in self._server.teammates()):  # not a second click
+            self._server.revoke(name)
 
 
 def _facts(usage: KeyUsage) -> list[str]:

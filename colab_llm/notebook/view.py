@@ -7,18 +7,19 @@ is in one only after a click, and for a short while.
 import contextlib
 import threading
 import time
-from functools import partial
 
+import httpx
 import ipywidgets
 from IPython.display import display
 
 from colab_llm.errors import ColabLLMError
-from colab_llm.notebook.card import has_ended, notes, render_card, render_header
+from colab_llm.notebook.card import has_ended, notes, render_card, render_header, render_notes
 from colab_llm.notebook.chatbox import ChatBox
-from colab_llm.notebook.entry import Entry
-from colab_llm.notebook.markup import render, style
-from colab_llm.notebook.models import SUGGESTED
+from colab_llm.notebook.clicks import CELLS
+from colab_llm.notebook.markup import render, set_visible, style
+from colab_llm.notebook.messages import reworded
 from colab_llm.notebook.plot import Plot
+from colab_llm.notebook.switcher import Switcher
 from colab_llm.notebook.teammates import Teammates
 from colab_llm.server import Server
 from colab_llm.server.state import State
@@ -29,6 +30,7 @@ _HIDDEN = (
     "Press <b>Show keys</b> for the link. A notebook may be saved with its widgets, so keys show "
     "for two minutes at a time."
 )
+_WAITING = "A cell is running. Clicks here, such as Revoke, may wait until it ends or is stopped."
 _SHOWN_SECONDS = 120
 
 
@@ -42,30 +44,31 @@ class NotebookView:
         self._has_served = False
         self._shown_until = 0.0
         self._shows_owner_key = False  # with the others, after a click of its own
-        self._printed: list[str] = []
+        self._printed_url = ""
+        self._plain_notes: list[str] = []
         self._lock = threading.Lock()
         self._ended = threading.Event()
         self._build()
-        reference = {"model_id": self._panel.model_id, "version_major": 2, "version_minor": 0}
-        display(
-            {"application/vnd.jupyter.widget-view+json": reference, "text/plain": _WITHOUT_WIDGETS},
-            raw=True,
-        )
+        CELLS.watch()
+        display(_either(self._panel, _WITHOUT_WIDGETS), raw=True)
+        self._nothing = ipywidgets.Box()
+        self._fallback = display(_either(self._nothing, ""), raw=True, display_id=True)
 
     def __call__(self, state: State) -> None:
         is_first, self._state = self._state is None, state
         self._has_served |= state.settled
         if has_ended(state):
             self._ended.set()
-            self._chat.clear()
+            self._chat.forget()
+        self._switcher.show(state)
         self._draw()
         if is_first:
             threading.Thread(target=self._watch, name="colab_llm panel", daemon=True).start()
         if state.settled:
-            self._print_news(state)
+            self._tell_in_text(state)
 
     def _build(self) -> None:
-        self._header = ipywidgets.HTML(layout={"flex": "1"})
+        self._header = ipywidgets.HTML(layout={"flex": "1 1 24em"})
         self._keys = ipywidgets.Button()
         self._keys.on_click(lambda _: self._toggle_keys())
         self._owner_key = ipywidgets.Button(description="Show owner's key")
@@ -77,32 +80,24 @@ class NotebookView:
         self._progress = ipywidgets.HBox([self._stage, self._bar])
         self._notes, self._plot, self._card = (ipywidgets.HTML() for _ in range(3))
         self._team, self._chat = Teammates(self._server), ChatBox(self._server)
+        self._switcher = Switcher(self._server)
         tabs = {
             "Share": self._card,
             "Chat": self._chat.widget,
             "Teammates": self._team.widget,
-            "Model": self._model_tab(),
+            "Model": self._switcher.widget,
         }
         self._tabs = ipywidgets.Tab(list(tabs.values()))
         for index, title in enumerate(tabs):
             self._tabs.set_title(index, title)
-        top = ipywidgets.HBox([self._header, self._owner_key, self._keys, self._stop])
+        buttons = ipywidgets.HBox([self._owner_key, self._keys, self._stop])
+        top = ipywidgets.HBox([self._header, buttons], layout={"flex_flow": "row wrap"})
+        self._waiting = ipywidgets.HTML()
         parts = [ipywidgets.HTML(style()), top, self._progress, self._notes, self._plot, self._tabs]
+        parts.append(self._waiting)  # last, so that it moves no button
         # Hidden until there is a state: a start can fail before that, on a taken port.
         self._panel = ipywidgets.VBox(parts, layout={"display": "none"})
         self._panel.add_class("colab-llm")
-
-    def _model_tab(self) -> ipywidgets.Widget:
-        field = ipywidgets.Combobox(options=SUGGESTED, placeholder="A repo id, Hub URL or folder")
-        self._cancel = ipywidgets.Button(description="Cancel switch")
-        self._cancel.on_click(lambda _: self._server.cancel_switch())
-        switch = partial(self._server.switch_model, wait=False)
-        entry = Entry(field, "Switch", switch, self._cancel)
-        about = ipywidgets.HTML(
-            "The link and keys stay the same. Running answers get a minute to finish, and if the "
-            "new model fails to load, this one comes back."
-        )
-        return ipywidgets.VBox([about, entry.widget])
 
     @property
     def _shows_keys(self) -> bool:
@@ -119,13 +114,16 @@ class NotebookView:
 
     def _watch(self) -> None:
         """Activity and usage are not part of the State, so they are polled."""
-        plot = Plot()
+        plot, listed = Plot(), None
         while not self._ended.wait(1):
-            with contextlib.suppress(ColabLLMError):  # it has stopped since
+            with contextlib.suppress(ColabLLMError, httpx.HTTPError):  # it has stopped since
                 if model := self._server.state.model:
                     self._plot.value = plot.add(self._server.activity(), model.device)
                 self._usage = self._server.teammates()
                 self._draw()
+                if model and model != listed:
+                    self._chat.list_models()
+                    listed = model
 
     def _draw(self) -> None:
         with self._lock:
@@ -134,22 +132,23 @@ class NotebookView:
             runs = not has_ended(state)
             has_url = runs and not (state.tunnel and state.tunnel.stage == "opening")
             # A failure to start is the cell's error, and is not told twice.
-            _set_visible(self._panel, runs or self._has_served)
-            _set_visible(self._keys, has_url)
-            _set_visible(self._stop, runs and self._has_served)
-            _set_visible(self._plot, runs and self._has_served)
-            _set_visible(self._tabs, has_url or (runs and self._has_served))
-            _set_visible(self._owner_key, has_url and self._shows_keys and state.key_is_new)
-            _set_visible(self._cancel, state.switching_to is not None)
+            set_visible(self._panel, runs or self._has_served)
+            set_visible(self._keys, has_url)
+            set_visible(self._stop, runs and self._has_served)
+            set_visible(self._plot, runs and self._has_served)
+            set_visible(self._tabs, has_url or (runs and self._has_served))
+            set_visible(self._owner_key, has_url and self._shows_keys and state.key_is_new)
             self._keys.description = "Hide keys" if self._shows_keys else "Show keys"
             self._header.value = render_header(state)
             error = self._has_served and state.error
-            self._notes.value = render("notes", notes=notes(state), error=error)
+            self._notes.value = render_notes(state, error)
+            waits = runs and self._has_served and CELLS.one_holds_clicks
+            self._waiting.value = render("notes", notes=[_WAITING] if waits else [], error=None)
             self._draw_progress(state)
             self._draw_keys(state, has_url)
 
     def _draw_progress(self, state: State) -> None:
-        _set_visible(self._progress, state.waiting_for is not None)
+        set_visible(self._progress, state.waiting_for is not None)
         if state.waiting_for:
             stage, done = state.waiting_for
             self._stage.value = stage.capitalize() + ("…" if done in (None, 1) else f" {done:.0%}")
@@ -166,13 +165,18 @@ class NotebookView:
             self._card.value = _HIDDEN
         self._team.show(self._usage, links)
 
-    def _print_news(self, state: State) -> None:
-        """The kernel cannot know whether the front end draws widgets, so this is always printed."""
-        lines = [f"Base URL: {state.url}/v1", *(f"Note:     {note}" for note in notes(state))]
-        if news := [line for line in lines if line not in self._printed]:
-            print("\n".join(news), flush=True)
-        self._printed = lines
+    def _tell_in_text(self, state: State) -> None:
+        """The kernel cannot know whether the front end draws widgets, and so shows the notes."""
+        if state.url != self._printed_url:
+            self._printed_url = state.url
+            print(f"Base URL: {state.url}/v1", flush=True)
+        lines = [f"Note:     {reworded(note)}" for note in notes(state)]
+        if self._fallback and lines != self._plain_notes:
+            self._plain_notes = lines
+            self._fallback.update(_either(self._nothing, "\n".join(lines)), raw=True)
 
 
-def _set_visible(widget: ipywidgets.Widget, visible: bool) -> None:
-    widget.layout.display = None if visible else "none"
+def _either(widget: ipywidgets.Widget, text: str) -> dict[str, object]:
+    """An output that is `widget` where widgets are drawn, and `text` elsewhere."""
+    reference = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
+    return {"application/vnd.jupyter.widget-view+json": reference, "text/plain": text}

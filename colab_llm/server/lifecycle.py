@@ -20,6 +20,7 @@ from colab_llm.api.service import Service
 from colab_llm.backends.base import Status
 from colab_llm.backends.local.embedder import open_embedder
 from colab_llm.backends.manager import ModelManager
+from colab_llm.backends.resolve import list_model
 from colab_llm.errors import ColabLLMError, EngineError, NotReadyError, SettingsError
 from colab_llm.hosting import Secrets
 from colab_llm.server.listener import listen, local_url_of
@@ -50,7 +51,7 @@ class Server:
     def __init__(self, settings: Settings, secrets: Secrets | None = None) -> None:
         """Reads the notebook's secrets, so call it on the thread that runs the cell."""
         self._settings, secrets = settings, secrets or Secrets()
-        hub_token = secrets.get("HF_TOKEN")
+        hub_token = self._hub_token = secrets.get("HF_TOKEN")
         self._tunnel = _plan_tunnel(settings, secrets)
         self._secret_notes = secrets.notes
         given = settings.api_key.get_secret_value() if settings.api_key else None
@@ -152,10 +153,12 @@ class Server:
         """Keep the old model, or load it again, if a switch is under way."""
         self._service.models.cancel_switch()
 
-    def start(self, view: View | None = None) -> Self:
+    def start(self, view: View | None = None, replaces: "Server | None" = None) -> Self:
         """Return once the state has settled. An error or an interrupt leaves nothing running."""
         settings, self._view = self._settings, view
-        if earlier := running.get(settings.port):
+        for earlier in filter(None, [replaces, running.get(settings.port)]):
+            if not earlier._stopping.is_set():
+                self._check_before_replacing()
             earlier.stop()
         with self._stopped_on_error():
             self._resources.enter_context(logging_to(settings.log_file))
@@ -192,6 +195,14 @@ class Server:
 
     def __repr__(self) -> str:
         return f"<colab_llm server at {self.url}: {self.state.status.stage}>"
+
+    def _check_before_replacing(self) -> None:
+        """A taken port or a mistyped model must not cost the server that is running."""
+        settings = self._settings
+        if settings.port not in running:
+            listen(settings.host, settings.port).close()
+        if settings.repo_id and not settings.upstream:
+            list_model(settings.of_the_model, self._hub_token)
 
     @contextlib.contextmanager
     def _stopped_on_error(self) -> Iterator[None]:
@@ -291,6 +302,7 @@ class Server:
             guest_key=self.guest_key,
             expires_at=tunnel.expires_at if tunnel else None,
             switching_to=models.target,
+            switch_failure=models.failure,
             server_notes=tuple(self._notes()),
         )
         return replace(state, invites=self._team.invites(state.url))

@@ -21,6 +21,7 @@ class State:
     invites: tuple[Invite, ...] = ()
     expires_at: float | None = None  # in seconds since the epoch, once the tunnel has opened
     switching_to: str | None = None
+    switch_failure: str | None = None  # it is among the notes too
     server_notes: tuple[str, ...] = ()
 
     @property

@@ -16,6 +16,8 @@ from colab_llm.bench.bandwidth import Traffic
 from colab_llm.bench.client import Measurement, Recording, ReplyError
 from colab_llm.bench.load import Speed
 from colab_llm.bench.options import BenchOptions
+from colab_llm.bench.report import ResultRow
+from colab_llm.bench.schedule import expected_seconds
 from colab_llm.errors import ColabLLMError
 
 
@@ -72,6 +74,20 @@ def test_another_server_is_measured_by_its_own_counts(strict, tmp_path, monkeypa
     shown = capsys.readouterr().out + (tmp_path / "bench.json").read_text()
     assert "Some answers ended before 128 tokens" in shown
     assert "SECRET" not in shown and "\x1b" not in shown
+
+
+def test_rows_that_would_not_end_in_time_are_left_out_and_named(strict, monkeypatch):
+    monkeypatch.setenv("COLAB_LLM_BENCH_KEY", "sk-SECRET")
+    report = bench(strict.url, users="1, 8", prompts=32, seconds=0.001)
+    assert [row.users for row in report.rows] == [1] and "8 x 32" in "".join(report.notes)
+    assert BenchOptions.parse().time_limit == 120 and BenchOptions.parse(users=8).time_limit > 1e9
+
+
+def test_a_rows_time_is_expected_from_those_before():
+    # A prompt token takes 1 ms, and a step 20 ms.
+    row = ResultRow(1, 500, Speed(500, 100, 0.5, 40, 50, 0))
+    assert expected_seconds(1, 4000, 100, [row]) == pytest.approx(4 + 2)
+    assert 32 + 2 < expected_seconds(8, 4000, 100, [row]) < 32 + 8 * 2
 
 
 def test_a_wrong_key_is_explained_and_not_shown(strict, monkeypatch):

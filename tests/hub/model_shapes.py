@@ -32,6 +32,18 @@ GEMMA3_12B |= {"sliding_window": 1024}
 GEMMA4_12B = shaped("gemma4_unified_text", 3840, 15360, 48, 16, 8, 262144, 262144, 256)
 GEMMA4_12B |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
 GEMMA4_12B |= {"final_logit_softcapping": 30.0}
+# By a part of the repo's name in the catalogue. The quantized ones are all written as GPTQ.
+LISTED = {
+    "Qwen3-8B": QWEN3_8B,
+    "Qwen3-4B": QWEN3_4B,
+    "Qwen3-14B": QWEN3_14B,
+    "Qwen2.5": QWEN2_7B,
+    "Llama-3.1-8B": LLAMA_8B,
+    "Mistral-7B": MISTRAL_7B,
+    "Qwen3.5-9B": QWEN35_9B,
+    "gemma-4-12B": GEMMA4_12B,
+    "SmolLM2": SMOLLM2,
+}
 
 
 def shapes_of(config):
@@ -75,3 +87,8 @@ def folder_of(files, folder):
             file.write(getattr(content, "start", content))
             file.truncate(getattr(content, "size", None))
     return str(folder)
+
+
+def written(shape, folder):
+    method = None if shape is SMOLLM2 else "gptq"
+    return folder_of(repo(shape, method), folder / "model")

@@ -11,7 +11,6 @@ from colab_llm.errors import ModelError
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
 from colab_llm.model import checkpoint
-from colab_llm.notebook.models import SUGGESTED
 from colab_llm.settings import Settings
 from tests.conftest import HAS_GPU
 from tests.hub import model_shapes as shapes
@@ -22,18 +21,6 @@ from tests.simulated_t4.hollow import HollowT4, hollow_tensor
 
 pytestmark = [pytest.mark.once, pytest.mark.skipif(HAS_GPU, reason="it needs the simulated T4")]
 slow = pytest.mark.slow
-# By a part of the suggested repo's name. The quantized ones are all written as GPTQ.
-SHAPES = {
-    "Qwen3-8B": shapes.QWEN3_8B,
-    "Qwen3-4B": shapes.QWEN3_4B,
-    "Qwen3-14B": shapes.QWEN3_14B,
-    "Qwen2.5": shapes.QWEN2_7B,
-    "Llama-3.1-8B": shapes.LLAMA_8B,
-    "Mistral-7B": shapes.MISTRAL_7B,
-    "Qwen3.5-9B": shapes.QWEN35_9B,
-    "gemma-4-12B": shapes.GEMMA4_12B,
-    "SmolLM2": shapes.SMOLLM2,
-}
 
 
 class HollowFile:
@@ -58,30 +45,21 @@ def hollow_t4(monkeypatch):
         yield t4
 
 
-def written(shape, folder):
-    method = None if shape is shapes.SMOLLM2 else "gptq"
-    return shapes.folder_of(shapes.repo(shape, method), folder / "model")
-
-
 def planned(folder, **options):
     settings = Settings.parse(repo_id=folder, **options)
     return plan_model(settings, Device.select("cuda"), torch.float16).fit
 
 
-def test_each_suggested_model_has_a_shape_here():
-    assert [name for name in SUGGESTED if not any(part in name for part in SHAPES)] == []
-
-
 @pytest.mark.parametrize(
     ("name", "kv_cache"),
     [
-        *(pytest.param(x, "auto", marks=() if x == "Qwen3-8B" else slow) for x in SHAPES),
+        *(pytest.param(x, "auto", marks=() if x == "Qwen3-8B" else slow) for x in shapes.LISTED),
         pytest.param("Llama-3.1-8B", "8bit", marks=slow),
     ],
 )
 def test_the_cache_is_a_little_larger_than_planned(hollow_t4, tmp_path, name, kv_cache):
     """The rest is for what a real GPU adds: cuBLAS's workspace, and kernels as they are loaded."""
-    folder = written(SHAPES[name], tmp_path)
+    folder = shapes.written(shapes.LISTED[name], tmp_path)
     fit = planned(folder, kv_cache=kv_cache)
     engine, ready = start_on_gpu(folder, cache_tokens=None, kv_cache=kv_cache)
     cache = sum(layer.nbytes for layer in set(engine.runner.cache.layers))
@@ -91,7 +69,7 @@ def test_the_cache_is_a_little_larger_than_planned(hollow_t4, tmp_path, name, kv
 
 @slow
 def test_the_context_that_a_refusal_advises_is_served(hollow_t4, tmp_path):
-    folder = written(shapes.GEMMA3_12B, tmp_path)
+    folder = shapes.written(shapes.GEMMA3_12B, tmp_path)
     hollow_t4.memory.total -= hollow_t4.memory.free - planned(folder).weights - 2_100_000_000
     with pytest.raises(ModelError) as refusal:
         planned(folder, max_seq_len=8192)

@@ -82,8 +82,8 @@ class Kernel:
     def queue(self, code):
         return Run(self._client.execute(code, stop_on_error=False))
 
-    def click(self, run, label):
-        self._tell(run.widget(label), {"method": "custom", "content": {"event": "click"}})
+    def click(self, run, label, event="click"):
+        self._tell(run.widget(label), {"method": "custom", "content": {"event": event}})
 
     def fill(self, run, label, value):
         self._tell(run.widget(label), {"method": "update", "state": {"value": value}})

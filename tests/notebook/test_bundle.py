@@ -11,8 +11,8 @@ import nbformat
 import pytest
 
 from colab_llm import ColabLLMError
+from colab_llm.hub import catalogue
 from colab_llm.notebook.bundle import write_notebook
-from colab_llm.notebook.models import SUGGESTED
 from colab_llm.settings import Settings
 from tests.notebook.kernel import NOTEBOOK, ROOT, code_cells
 
@@ -38,8 +38,10 @@ def test_the_notebook_asks_for_a_t4_and_keeps_no_outputs():
 
 
 def test_the_form_offers_the_models_that_the_panel_does():
-    assert json.dumps(["auto", *SUGGESTED]) in code_cells()["serve"]
-    named = Settings.parse(repo_id=next(name for name in SUGGESTED if "exl2" in name))
+    repos, form = [model.repo for model in catalogue.MODELS], code_cells()["serve"]
+    assert json.dumps(["auto", *repos]) in form
+    assert all(" | ".join(row) in form for row in catalogue.rows()) and catalogue.NOTE in form
+    named = Settings.parse(repo_id=next(name for name in repos if "exl2" in name))
     assert (named.repo_id, named.revision) == ("turboderp/Llama-3.1-8B-Instruct-exl2", "4.0bpw")
 
 
@@ -75,6 +77,22 @@ def test_a_bundle_from_an_install_runs_and_can_write_itself_again(tmp_path, whee
     command = f"!{{__import__('sys').executable}} -m colab_llm notebook {again}"
     start_kernel().run_all(code_cells(bundle) | {"serve": command})
     assert again.read_text() == bundle.read_text()
+
+
+def test_a_bundle_written_again_keeps_the_forms_values(tmp_path):
+    path = write_notebook(tmp_path / "bundle.ipynb")
+    edited = path.read_text().replace(r"teammates = \"\"", r"teammates = \"ana, bo\"")
+    path.write_text(edited := edited.replace("benchmark = False", "benchmark = True"))
+    assert write_notebook(path).read_text() == edited and "ana, bo\\" in edited
+    assert list(tmp_path.glob("*.ipynb")) == [path]
+
+
+def test_a_bundle_with_other_edits_is_kept_beside_the_new_one(tmp_path, capsys):
+    path = write_notebook(tmp_path / "bundle.ipynb")
+    path.write_text(edited := path.read_text().replace("tunnel=tunnel,", "thinking=True,"))
+    write_notebook(path)
+    assert (tmp_path / "bundle.old1.ipynb").read_text() == edited
+    assert "bundle.old1.ipynb" in capsys.readouterr().out
 
 
 def test_an_earlier_bundle_is_replaced(tmp_path):

@@ -4,19 +4,21 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import httpx
 import ipywidgets
 import pytest
 
 from colab_llm.backends.base import Status
-from colab_llm.errors import BusyError, EngineError
+from colab_llm.errors import BusyError, ContextLengthError, EngineError
 from colab_llm.generation import Text
 from colab_llm.memory import Memory
 from colab_llm.notebook import cell, view
+from colab_llm.notebook.messages import reworded
 from colab_llm.notebook.plot import Plot
 from colab_llm.notebook.view import NotebookView
 from colab_llm.team.ledger import Activity
 from tests.api.live import KEY, LiveServer
-from tests.api.scripted import Pause, ScriptedBackend, finish
+from tests.api.scripted import MODEL, Pause, ScriptedBackend, finish
 from tests.clients import wait_for
 from tests.notebook.test_card import SERVING
 
@@ -115,6 +117,65 @@ def test_the_model_is_switched_without_waiting_and_a_refusal_is_shown(panel, ser
     server.switch_model.side_effect = BusyError("Still <loading>.")
     panel.enter("A repo id", "a/third", "Switch")
     assert "Still &lt;loading&gt;." in panel.text and "a/third" in panel.text
+
+
+def test_a_failed_switch_is_an_error_at_the_field_which_keeps_its_text(panel):
+    failure = "The model was not changed. Check --revision."
+    failed = replace(SERVING, status=Status("ready", notes=(failure,)), switch_failure=failure)
+    for _ in range(2):
+        panel.enter("A repo id", "no/such", "Switch")
+        panel.view(failed)
+        assert 'role="alert">The model was not changed. Check the `revision` field.' in panel.text
+        assert panel.text.count("was not changed") == 1 and "no/such" in panel.text
+    panel.enter("A repo id", "a/good", "Switch")
+    panel.view(replace(SERVING, switching_to="a/good"))
+    panel.view(SERVING)
+    assert "was not changed" not in panel.text and "a/good" not in panel.text
+
+
+def test_clear_can_be_undone_and_a_full_context_leaves_old_turns_out(panel, backend, monkeypatch):
+    async def two_turns_at_most(request, generate=backend.generate):
+        if len(request.prompt.messages) > 3:
+            raise ContextLengthError("Shorten it.")
+        return await generate(request)
+
+    monkeypatch.setattr(backend, "generate", two_turns_at_most)
+    for question in ("One", "Two", "Three"):
+        panel.enter("Message", question, "Send")
+        wait_for(lambda: not any(turn.is_open for turn in panel.view._chat._turns))
+        panel.press("Clear")
+        panel.press("Undo clear")
+    assert "oldest turns were left out" in panel.text and "One" in panel.text
+    assert backend.requests[-1].prompt.messages[0].content == "Two"
+
+
+def test_a_picker_appears_with_a_second_language_model(panel, backend, monkeypatch):
+    [picker] = [each for each in panel.widgets() if isinstance(each, ipywidgets.Dropdown)]
+    wait_for(lambda: picker.value == MODEL.name)
+    assert picker.layout.display == "none"
+    cards = [{"id": name, "max_model_len": 9} for name in (MODEL.name, "pirate")]
+    listing = httpx.Response(200, json={"data": [*cards, {"id": "an-embedder"}]}, request=Mock())
+    monkeypatch.setattr(httpx, "get", lambda **_: listing)
+    panel.view._chat.list_models()
+    assert (picker.options, picker.layout.display) == ((MODEL.name, "pirate"), None)
+    picker.value = "pirate"
+    panel.enter("Message", "Ahoy", "Send")
+    wait_for(lambda: backend.requests)
+    assert backend.request.model == "pirate"
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ("Pick another with --port.", "Pick another with the `port` argument."),
+        ("Add --tunnel cloudflare, or drop it.", 'Add `tunnel="cloudflare"`, or drop it.'),
+        ("Try --max-seq-len 4096.", "Try `max_seq_len=4096`."),
+        ("Check --repo-id and pip --user.", "Check the `model` field and pip --user."),
+        ("GET /health shows the progress.", "The panel shows the progress."),
+    ],
+)
+def test_messages_name_the_notebooks_options(message, shown):
+    assert reworded(message) == shown
 
 
 def test_the_plot_gives_the_figures_and_stands_still_on_an_idle_server():
