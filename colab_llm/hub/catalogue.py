@@ -26,6 +26,7 @@ MODELS = (
     Listed(
         "google/gemma-4-12B-it-qat-w4a16-ct", "Writing, photos", 7.7, 262_000, "sees, thinks, tools"
     ),
+    Listed("openai/gpt-oss-20b", "Reasoning and agents", 13.8, 34_000, "thinks, tools"),
     Listed("Qwen/Qwen2.5-Coder-7B-Instruct-GPTQ-Int4", "Code", 5.6, 32_000, "tools"),
     Listed(
         "hugging-quants/Meta-Llama-3.1-8B-Instruct-GPTQ-INT4",

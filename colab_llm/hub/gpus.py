@@ -36,12 +36,12 @@ GPUS = {
     gpu.name: gpu
     for gpu in (
         _gpu("T4", (7, 5), 14.74),
-        _gpu("P100", (6, 0), 15.89),
         _gpu("L4", (8, 9), 22.16),
         _gpu("A100", (8, 0), 39.56),
         _gpu("A100-80GB", (8, 0), 79.25),
         _gpu("H100", (9, 0), 79.18),
         _gpu("G4", (12, 0), 94.97),
+        _gpu("P100", (6, 0), 15.89),  # last, so never advised: our kernels do not run on it
     )
 }
 _NAME = re.compile(r"(?:([1-9])X)?(?:NVIDIA|TESLA)*(.+?)(?:GPU)?(?:X([1-9]))?")

@@ -32,6 +32,7 @@ function build([tag, attributes, ...children]) {
   const node = document.createElementNS(MATHML, tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.map((child) => (typeof child === "string" ? child : build(child))));
+  if (tag === "mi" && /^([a-z]{2,}|[±∓])$/.test(node.textContent)) node.classList.add("spaced"); // sin x
   return node;
 }
 

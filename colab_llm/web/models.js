@@ -23,7 +23,8 @@ async function list() {
   const cards = await server.models().catch(() => listed);
   const wanted = $("picker").value || read("model");
   listed = cards.filter((card) => card.max_model_len); // an embedding model has no context
-  const option = ({ id }) => el("option", { value: id, selected: id === wanted }, id);
+  const option = ({ id }) =>
+    el("option", { value: id, selected: id === wanted }, id.split("/").findLast(Boolean));
   $("picker").replaceChildren(...listed.map(option));
   $("picker").hidden = listed.length < 2;
   status.events.dispatchEvent(new Event("pick"));

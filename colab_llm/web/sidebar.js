@@ -19,6 +19,7 @@ export function start() {
   $("export").onclick = $("rescue").onclick = async () =>
     download("colab_llm-chats.json", "application/json", await chats.toJson());
   $("delete-all").onclick = () => remove(chats.all(), "Deleted all chats");
+  $("forget").addEventListener("click", () => unfold(false));
   $("import").onclick = () => $("file").click();
   $("file").onchange = importFile;
   thread.events.addEventListener("change", draw);

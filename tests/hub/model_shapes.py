@@ -32,16 +32,18 @@ GEMMA3_12B |= {"sliding_window": 1024}
 GEMMA4_12B = shaped("gemma4_unified_text", 3840, 15360, 48, 16, 8, 262144, 262144, 256)
 GEMMA4_12B |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 512}
 GEMMA4_12B |= {"final_logit_softcapping": 30.0}
-# By a part of the repo's name in the catalogue. The quantized ones are all written as GPTQ.
+GPT_OSS_20B = shaped("gpt_oss", 2880, 2880, 24, 64, 8, 201088, 131072, 64)
+GPT_OSS_20B |= {"num_local_experts": 32}
+# By a part of the repo's name in the catalogue. Those at 4 bits are written as GPTQ or MXFP4.
 LISTED = {
     "Qwen3-8B": QWEN3_8B,
     "Qwen3-4B": QWEN3_4B,
     "Qwen3-14B": QWEN3_14B,
     "Qwen2.5": QWEN2_7B,
     "Llama-3.1-8B": LLAMA_8B,
-    "Mistral-7B": MISTRAL_7B,
     "Qwen3.5-9B": QWEN35_9B,
     "gemma-4-12B": GEMMA4_12B,
+    "gpt-oss-20b": GPT_OSS_20B,
     "SmolLM2": SMOLLM2,
 }
 
@@ -57,7 +59,11 @@ def shapes_of(config):
 def repo(config, method=None, bits=4, more=(), whole=None):
     tensors = {}
     for name, shape in (shapes_of(config) | dict(more)).items():
-        if method and len(shape) == 2 and ".layers." in name:
+        if method == "mxfp4" and len(shape) == 3:  # the experts alone, in blocks of 32
+            experts, k, n = shape
+            tensors[f"{name}_blocks"] = "U8", [experts, n, k // 32, 16]
+            tensors[f"{name}_scales"] = "U8", [experts, n, k // 32]
+        elif method not in (None, "mxfp4") and len(shape) == 2 and ".layers." in name:
             (n, k), module = shape, name.removesuffix(".weight")
             tensors[f"{module}.qweight"] = "I32", [int(k * bits / 32), n]
             tensors[f"{module}.qzeros"] = "I32", [k // 128, n // 8]
@@ -66,7 +72,7 @@ def repo(config, method=None, bits=4, more=(), whole=None):
             tensors[name] = "BF16", shape
     header, end = {}, 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * int(dtype[-2:]) // 8
+        start, end = end, end + math.prod(shape) * int(dtype.lstrip("BFIU")) // 8
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     quantization = method and {"quant_method": method, "bits": bits, "group_size": 128}
@@ -90,5 +96,5 @@ def folder_of(files, folder):
 
 
 def written(shape, folder):
-    method = None if shape is SMOLLM2 else "gptq"
+    method = None if shape is SMOLLM2 else "mxfp4" if shape is GPT_OSS_20B else "gptq"
     return folder_of(repo(shape, method), folder / "model")

@@ -32,7 +32,8 @@ class HollowFile:
 
     def get_tensor(self, name):
         header = self.get_slice(name)
-        dtype = {"I32": torch.int32, "F16": torch.half, "BF16": torch.bfloat16}[header.get_dtype()]
+        dtypes = {"U8": torch.uint8, "I32": torch.int32, "F16": torch.half, "BF16": torch.bfloat16}
+        dtype = dtypes[header.get_dtype()]
         with torch._C.DisableTorchFunction():
             return hollow_tensor(header.get_shape(), dtype)
 

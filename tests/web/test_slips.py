@@ -210,7 +210,7 @@ def test_a_picker_appears_with_a_second_language_model_and_its_choice_is_sent(ta
     listing = {"data": [*cards, {"id": "an-embedder"}]}
     tab.page.route("**/v1/models", lambda route: route.fulfill(json=listing), times=2)
     tab.page.reload()
-    expect(picker.locator("option")).to_have_text([MODEL.name, "pirate"])
+    expect(picker.locator("option")).to_have_text(["tiny", "pirate"])
     picker.select_option("pirate")
     tab.page.reload()
     expect(picker).to_have_value("pirate")
