@@ -65,7 +65,7 @@ def render_notes(state: State, error: object) -> str:
                 continue
         if note != state.switch_failure:
             rest.append(note)
-    return plan + render("notes", notes=rest, error=error)
+    return render("notes", notes=rest, error=error) + plan
 
 
 def has_ended(state: State) -> bool:

@@ -157,6 +157,5 @@ class ChatBox:
         with self._lock:
             self._shown.value = render("chat", turns=self._turns)
             busy = any(turn.is_open for turn in self._turns)
-            set_visible(self._stop, busy)
-            set_visible(self._entry.button, not busy)
+            self._stop.disabled = not busy  # never in Send's place, where a double click would land
             self._clear.description = "Undo clear" if self._cleared else "Clear"

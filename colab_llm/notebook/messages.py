@@ -15,7 +15,9 @@ _FLAG = re.compile(rf"(?<![\w-])--([a-z][a-z-]*)(?: ({_VALUE})\b)?")
 
 def reworded(message: object) -> str:
     """The package's messages name the command line's flags, and routes."""
-    return _FLAG.sub(_option, str(message)).replace("GET /health shows", "The panel shows")
+    text = _FLAG.sub(_option, str(message)).replace(" or with POST /admin/keys", "")
+    text = re.sub(r"(^|\. )the `", r"\1The `", text)
+    return text.replace("GET /health shows", "The panel shows")
 
 
 def _option(found: re.Match[str]) -> str:

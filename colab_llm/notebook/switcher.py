@@ -4,7 +4,7 @@ import ipywidgets
 
 from colab_llm.hub import catalogue
 from colab_llm.notebook.entry import Entry
-from colab_llm.notebook.markup import render, set_visible
+from colab_llm.notebook.markup import render
 from colab_llm.server import Server
 from colab_llm.server.state import State
 
@@ -28,7 +28,7 @@ class Switcher:
         """The field keeps its text until the new model answers."""
         has_ended = self._is_switching and not state.switching_to
         self._is_switching = state.switching_to is not None
-        set_visible(self._cancel, self._is_switching)
+        self._cancel.disabled = not self._is_switching
         if has_ended or state.switch_failure != self._failure:
             self._failure = state.switch_failure
             self._entry.show_error(self._failure)

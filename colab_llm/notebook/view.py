@@ -91,10 +91,12 @@ class NotebookView:
         for index, title in enumerate(tabs):
             self._tabs.set_title(index, title)
         buttons = ipywidgets.HBox([self._owner_key, self._keys, self._stop])
+        buttons.layout.margin = "0 0 0 auto"
         top = ipywidgets.HBox([self._header, buttons], layout={"flex_flow": "row wrap"})
         self._waiting = ipywidgets.HTML()
-        parts = [ipywidgets.HTML(style()), top, self._progress, self._notes, self._plot, self._tabs]
-        parts.append(self._waiting)  # last, so that it moves no button
+        # Notes come last: one that appears must not move another button under the pointer.
+        parts = [ipywidgets.HTML(style()), top, self._progress, self._plot, self._tabs]
+        parts += [self._waiting, self._notes]
         # Hidden until there is a state: a start can fail before that, on a taken port.
         self._panel = ipywidgets.VBox(parts, layout={"display": "none"})
         self._panel.add_class("colab-llm")

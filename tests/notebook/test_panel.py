@@ -171,6 +171,7 @@ def test_a_picker_appears_with_a_second_language_model(panel, backend, monkeypat
         ("Add --tunnel cloudflare, or drop it.", 'Add `tunnel="cloudflare"`, or drop it.'),
         ("Try --max-seq-len 4096.", "Try `max_seq_len=4096`."),
         ("Check --repo-id and pip --user.", "Check the `model` field and pip --user."),
+        ("--state keeps links.", "The `state` argument keeps links."),
         ("GET /health shows the progress.", "The panel shows the progress."),
     ],
 )
