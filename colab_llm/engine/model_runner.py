@@ -4,9 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from colab_llm.engine.cuda_graphs import CudaGraphs, padded_size
-from colab_llm.engine.transfer import send
 from colab_llm.kernels.batch import Batch, pack
 from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS, CacheSize, Chunk
+from colab_llm.kernels.transfer import send
 from colab_llm.model.base import Model
 
 
@@ -52,6 +52,7 @@ class ModelRunner:
 
     def logits(self, hidden: Tensor, rows: list[int] | None = None) -> Tensor:
         """float32 [T, vocabulary], or those of some `rows`, which rise."""
-        if rows is not None and len(rows) < len(hidden):
+        if rows is not None and len(rows) < hidden.shape[0]:
             hidden = hidden[send(rows, np.int64, hidden.device)]
-        return self.model.logits(hidden)[:, : self.model.vocabulary].contiguous()
+        logits, vocabulary = self.model.logits(hidden), self.model.vocabulary
+        return logits if logits.shape[1] == vocabulary else logits[:, :vocabulary].contiguous()

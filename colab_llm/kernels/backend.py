@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from colab_llm.kernels.kv_cache import row_length
 from colab_llm.kernels.linear import JoinedLinear, Linear, Projection, Weight, join_biases, stack
 from colab_llm.kernels.recurrent import DeltaWeights
 from colab_llm.kernels.shapes import PLAIN_QKV, Activation, AttentionShape, QkvLayout, Shape
+from colab_llm.kernels.transfer import send
 from colab_llm.settings import Level
 
 
@@ -108,6 +110,22 @@ class KernelBackend(ABC):
         self, qkvz: Tensor, ba: Tensor, state: Tensor, batch: Batch, weights: DeltaWeights
     ) -> Tensor:
         """A recurrent layer between its matmuls. `state` is [slots, state values], and moves on."""
+
+    def draw(
+        self, logits: Tensor, temperatures: list[float], offsets: list[int], noise: Tensor
+    ) -> Tensor:
+        """int64 [T]: the argmax of each row over its temperature, plus `noise` from its offset on.
+
+        A temperature of 0 adds no noise. A row whose largest logit is not finite gives -1.
+        """
+        highest, tokens = logits.max(1)
+        if noisy := [row for row, temperature in enumerate(temperatures) if temperature]:
+            sent = [(row, offsets[row]) for row in noisy]
+            rows, starts = send(sent, np.int64, logits.device).T
+            scale = send([temperatures[row] for row in noisy], np.float32, logits.device)
+            own = (logits if len(noisy) == len(logits) else logits[rows]) / scale[:, None]
+            tokens[rows] = own.add_(noise.unfold(0, logits.shape[1], 1)[starts]).max(1).indices
+        return tokens.where(highest.isfinite(), -1)
 
     def trace(self, layers: Layers) -> Layers:
         """The same function, perhaps faster. It must call this backend and nothing else."""

@@ -39,6 +39,7 @@ class Batch:
     drafts: Tensor
     long: Tensor
     blocks: Tensor  # int32: the block tables, end to end
+    packed: Tensor  # what all of those are views of
     spans: Sequence[Span]
     memo: dict[Hashable, Any] = field(default_factory=dict)  # indices that all layers share
 
@@ -46,7 +47,7 @@ class Batch:
     def view(cls, packed: Tensor, rows: int, spans: Sequence[Span] = ()) -> "Batch":
         """A batch over the result of `pack`. A graph rereads the same memory at each replay."""
         columns: Any = packed[: FIELDS * rows].view(FIELDS, rows).unbind()
-        return cls(*columns, blocks=packed[FIELDS * rows :], spans=spans)  # type: ignore[misc]
+        return cls(*columns, blocks=packed[FIELDS * rows :], packed=packed, spans=spans)  # type: ignore[misc]
 
     @cached_property
     def windowed(self) -> "Batch":

@@ -8,9 +8,10 @@ import transformers
 
 from colab_llm.engine.messages import Job
 from colab_llm.engine.sampling.penalties import penalize
-from colab_llm.engine.sampling.sampler import Sampler
+from colab_llm.engine.sampling.sampler import OVERFLOW, Sampler
 from colab_llm.engine.sequence import Sequence
 from colab_llm.generation import Sampling
+from colab_llm.kernels.device import kernels_at
 
 VOCABULARY, DRAWS = 600, 4000
 SETTINGS = [
@@ -26,9 +27,9 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def sampler():
-    return Sampler(VOCABULARY, torch.device("cpu"))
+@pytest.fixture(scope="module", params=["torch", "numba"])
+def sampler(request):
+    return Sampler(VOCABULARY, torch.device("cpu"), kernels_at(request.param, torch.float32))
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,17 @@ def test_a_draw_depends_on_seed_choice_and_position_and_nothing_else(sampler):
 def test_the_narrowest_settings_are_greedy(sampler, logits, sampling):
     drawn = draw(sampler, logits, [sequence(sampling, seed=seed) for seed in range(20)])
     assert set(drawn) == {logits.argmax().item()}
+
+
+@pytest.mark.parametrize(
+    "sampling", [Sampling(0), Sampling(), Sampling(top_k=5), Sampling(min_p=0.1)]
+)
+@pytest.mark.parametrize(("place", "value"), [(3, "nan"), (599, "inf"), (slice(None), "-inf")])
+def test_logits_that_are_not_finite_give_no_token(sampler, logits, sampling, place, value):
+    both = logits.repeat(2, 1)
+    both[0, place] = float(value)
+    bad, good = sampler.sample(both, [sequence(sampling, seed=0)] * 2).read()
+    assert (bad, good) == (OVERFLOW, *draw(sampler, logits, [sequence(sampling, seed=0)]))
 
 
 def penalized(logits, *sequences):

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.step import Row
-from colab_llm.engine.transfer import send
 from colab_llm.generation import DolaLayers
 from colab_llm.kernels.blocks import Chunk
+from colab_llm.kernels.transfer import send
 
 PLAUSIBLE = 0.1  # of the likeliest token's probability
 MOST_SPAN = 20  # layers that `low` or `high` covers in a deep model

@@ -14,7 +14,7 @@ from torch import Tensor
 from colab_llm.engine.messages import GrammarVocabulary, Job
 from colab_llm.engine.sequence import Sequence
 from colab_llm.engine.step import Row
-from colab_llm.engine.transfer import send
+from colab_llm.kernels.transfer import send
 
 LONGEST_NUMBER = 32  # tokens of digits, which is far past what a double tells apart
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")

@@ -8,7 +8,7 @@ from torch import Tensor
 from colab_llm.engine.messages import Output, Score
 from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.transfer import send
+from colab_llm.kernels.transfer import send
 
 SCORING_ROWS = 64  # at a time: a long prompt's logits would not fit at once
 

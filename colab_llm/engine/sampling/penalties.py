@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.transfer import send
+from colab_llm.kernels.transfer import send
 
 _Entries = tuple[npt.NDArray[np.int64], npt.NDArray[np.float64]]  # places in the logits, values
 _SUPPRESSED = -1e9  # finite, so that a grammar which allows no other token still has one

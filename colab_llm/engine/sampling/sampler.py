@@ -15,8 +15,10 @@ from torch import Tensor
 from colab_llm.engine.sampling import filters
 from colab_llm.engine.sampling.penalties import penalize
 from colab_llm.engine.sequence import Sequence
-from colab_llm.engine.transfer import fetch, send
 from colab_llm.generation import Sampling
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.reference.backend import EXACT
+from colab_llm.kernels.transfer import fetch, send
 
 OFFSETS = 1 << 22
 CANDIDATES = 256  # top-p looks at this many first, and at the rest only if they fall short
@@ -52,36 +54,40 @@ class _Rows(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, vocabulary: int, device: torch.device) -> None:
-        self.vocabulary = vocabulary
+    def __init__(
+        self, vocabulary: int, device: torch.device, kernels: KernelBackend = EXACT
+    ) -> None:
+        self.vocabulary, self._kernels = vocabulary, kernels
         noise = np.random.RandomState(0).gumbel(size=OFFSETS + vocabulary)  # a frozen stream
         self._noise = send(noise, np.float32, device)
+        kernels.draw(self._noise[None, :vocabulary], [0], [0], self._noise)  # so that it compiles
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> Draw:
         """`logits` is float32 [sequences, vocabulary], and is overwritten."""
-        finite = logits.amax(1).isfinite()
         penalize(logits, sequences)
-        drawn = [r for r, s in enumerate(sequences) if s.job.sampling.temperature >= GREEDY_BELOW]
-        narrow = [row for row in drawn if _is_narrow(sequences[row].job.sampling)]
-        tokens = logits.max(1).indices if len(drawn) < len(logits) else finite.long()
+        options = [sequence.job.sampling for sequence in sequences]
+        drawn = [row for row, each in enumerate(options) if each.temperature >= GREEDY_BELOW]
+        filtered = [row for row in drawn if _is_filtered(options[row])]
+        narrow = [row for row in filtered if _is_narrow(options[row])]
+        temperatures, offsets = [0.0] * len(options), [0] * len(options)
+        for row in set(drawn).difference(filtered):
+            temperatures[row], offsets[row] = options[row].temperature, _offset(sequences[row])
+        tokens = self._kernels.draw(logits, temperatures, offsets, self._noise)
 
         def redraw(rows: list[int], draw: Callable[[_Rows], Tensor]) -> None:
-            if rows:
-                index = send(rows, np.int64, logits.device)
-                own = logits if len(rows) == len(logits) else logits[index]
-                tokens[index] = draw(_Rows.of(own, [sequences[row] for row in rows]))
+            index = send(rows, np.int64, logits.device)
+            own = logits if len(rows) == len(logits) else logits[index]
+            found = draw(_Rows.of(own, [sequences[row] for row in rows]))
+            tokens[index] = found.where(tokens[index] != OVERFLOW, OVERFLOW)
 
         def redraw_filtered(rows: list[int]) -> None:
             at_once = max(1, FILTERED_LOGITS // logits.shape[1])
             for start in range(0, len(rows), at_once):
                 redraw(rows[start : start + at_once], self._among_all)
 
-        wide = [row for row in drawn if row not in narrow]
-        filtered = [row for row in wide if _is_filtered(sequences[row].job.sampling)]
-        redraw(narrow, self._among_the_best)
-        redraw([row for row in wide if row not in filtered], self._among_all)
-        redraw_filtered(filtered)
-        tokens = tokens.where(finite, OVERFLOW)
+        if narrow:
+            redraw(narrow, self._among_the_best)
+        redraw_filtered([row for row in filtered if row not in narrow])
         fetched = fetch(tokens)
 
         def read() -> list[int]:
@@ -139,8 +145,7 @@ def _is_narrow(sampling: Sampling) -> bool:
 
 
 def _is_filtered(sampling: Sampling) -> bool:
-    """By one of the filters that take much memory, which min-p does not."""
-    return bool(sampling.top_k) or sampling.top_p < 1 or 0 < sampling.typical < 1
+    return bool(sampling.top_k or sampling.min_p) or sampling.top_p < 1 or 0 < sampling.typical < 1
 
 
 def _past(probabilities: Tensor, mass: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ class Startup:
             model = models[0]
             self._refuse_what_cannot_be_honoured(models)
             self._say(Progress("warming up"))
-            sampler = Sampler(model.vocabulary, model.device)
+            sampler = Sampler(model.vocabulary, model.device, model.kernels)
             size = self._cache_size(models, sampler, plan.context)
             context, running = min(plan.context, _tokens_in(size)), min(size.slots, MAX_SEQUENCES)
             runner = self._runner(model, size, context)

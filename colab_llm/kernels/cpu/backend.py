@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from colab_llm.kernels import self_tests
 from colab_llm.kernels.backend import KernelBackend, Layers, Rotary, SelfTest
 from colab_llm.kernels.batch import Batch
-from colab_llm.kernels.cpu import attention, recurrent, rowwise
+from colab_llm.kernels.cpu import attention, recurrent, rowwise, sampling
 from colab_llm.kernels.cpu.experts import PanelExperts
 from colab_llm.kernels.cpu.linear import PanelLinear
+from colab_llm.kernels.cpu.memory import aligned_bytes
 from colab_llm.kernels.cpu.pool import thread_pool
 from colab_llm.kernels.cpu.program import Traced, launching
 from colab_llm.kernels.experts import Expert, ExpertLayer, Routing
@@ -79,7 +81,8 @@ class NumbaBackend(KernelBackend):
 
     def new_cache(self, shape: AttentionShape, blocks: int, device: torch.device) -> Tensor:
         padded = AttentionShape(shape.heads, shape.kv_heads, attention.padded_size(shape.size))
-        return super().new_cache(padded, blocks, device)
+        like = super().new_cache(padded, blocks, torch.device("meta"))
+        return torch.from_numpy(aligned_bytes(like.nbytes)).view(like.dtype).view(like.shape)
 
     def rotate_and_store(
         self,
@@ -106,6 +109,17 @@ class NumbaBackend(KernelBackend):
         with launching(len(qkv)) as program:
             how = scale, window, softcap, sinks
             return attention.attend(program, qkv, cache, batch, how, layout)
+
+    def draw(
+        self, logits: Tensor, temperatures: list[float], offsets: list[int], noise: Tensor
+    ) -> Tensor:
+        assert logits.is_contiguous() and logits.dtype == torch.float32
+        operands = np.array(temperatures, np.float32), np.array(offsets, np.int64)
+        tokens, addresses = np.empty(len(offsets), np.int64), (x.ctypes.data for x in operands)
+        with launching(len(offsets)) as program:
+            arguments = logits, logits.shape[1], *addresses, noise, tokens.ctypes.data
+            program.launch(sampling.draw(), *arguments)
+        return torch.from_numpy(tokens)
 
     def trace(self, layers: Layers) -> Layers:
         return Traced(layers)

@@ -1,6 +1,7 @@
 """The CPU's linear layer, and the launches that it shares with the experts."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from colab_llm.kernels.cpu import matmul, rowwise
+from colab_llm.kernels.cpu.memory import on_huge_pages
 from colab_llm.kernels.cpu.panels import PANEL, Panels, pack_panels
-from colab_llm.kernels.cpu.program import Program, launching
+from colab_llm.kernels.cpu.program import Program, Recorded, is_tracing, launching
 from colab_llm.kernels.linear import Linear, Weight
 from colab_llm.kernels.shapes import Activation, LinearShape
 from colab_llm.kernels.trellis import BLOCK
@@ -35,9 +37,13 @@ class Matrices:
         self.packed: list[Panels] = []
         self._biases: list[Tensor] = []
         self._words: list[list[int]] = []
+        self._row_bytes = 0  # of prepared activations
 
     def append(self, weight: Weight, bias: Tensor | None) -> None:
         panels = pack_panels(weight)
+        stretches = [each._replace(data=on_huge_pages(each.data)) for each in panels.stretches]
+        groups = None if panels.groups is None else on_huge_pages(panels.groups)
+        panels = replace(panels, stretches=stretches, groups=groups)
         if bias is not None:
             bias = pad(bias.float(), (0, panels.count * PANEL - len(bias)))
             self._biases.append(bias)
@@ -46,7 +52,7 @@ class Matrices:
         step_bytes = (matmul.FLOAT_STEP, matmul.BYTE_STEP)[panels.stretches[0].decoder.takes_bytes]
         row_bytes = panels.steps * step_bytes
         # An odd number of cache lines, or a tile's rows would all fall into one set of the cache.
-        self._row_bytes = max(getattr(self, "_row_bytes", 0), (row_bytes // 64 + 1 | 1) * 64)
+        self._row_bytes = max(self._row_bytes, (row_bytes // 64 + 1 | 1) * 64)
         self._descriptions: Tensor | None = None
 
     @property
@@ -143,7 +149,7 @@ class PanelLinear(Linear):
         super().__init__(bias, activation)
         sizes = [weight.shape[0] for weight in weights]
         biases = [None] * len(weights) if bias is None else bias.split(sizes)
-        self.parts = [Matrices() for _ in weights]
+        self.parts, self._recorded_rows = [Matrices() for _ in weights], 0
         for part, weight, own in zip(self.parts, weights, biases, strict=True):
             part.append(weight, own)
 
@@ -154,5 +160,18 @@ class PanelLinear(Linear):
     def project(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if x.stride(1) != 1 or x.dtype != torch.float32:
             x = x.float().contiguous()
+        if len(self.parts) == 1 and not (self.activation or residual is not None or is_tracing()):
+            return self._project_alone(x.contiguous())
         with launching(len(x)) as program:
             return project(program, self.parts, self.activation, x, residual)
+
+    def _project_alone(self, x: Tensor) -> Tensor:
+        """As the LM head is called at every step: its launches are worked out once."""
+        tokens, [part] = x.shape[0], self.parts
+        y = torch.empty(tokens, part.outputs)
+        if tokens > self._recorded_rows:
+            self._recorded = Recorded(tokens, [x, y], lambda program: part.multiply(program, x, y))
+            self._recorded_rows = tokens
+        if tokens:
+            self._recorded.run(tokens, x.data_ptr(), y.data_ptr())
+        return y

@@ -11,11 +11,11 @@ from typing import Any
 
 import numba
 import numpy as np
-import numpy.typing as npt
 from llvmlite import ir
 from numba.core.cgutils import get_or_insert_function
 
 from colab_llm.kernels.cpu.jit import Address, cached, native
+from colab_llm.kernels.cpu.memory import LINE, aligned_bytes
 from colab_llm.kernels.cpu.simd import FEATURES, I8, I32, I64, Value, call, read_int64, unrolled
 
 # A launch is a row of int64. It has ceil(rows / ROWS_A_TASK) * TASKS_A_ROW tasks, where `rows` is
@@ -23,7 +23,6 @@ from colab_llm.kernels.cpu.simd import FEATURES, I8, I32, I64, Value, call, read
 FUNCTION, COUNT, ROWS_A_TASK, TASKS_A_ROW, ARGUMENTS = range(5)
 LAUNCH_WORDS = 32
 SCRATCH_BYTES = 1 << 20  # for each thread
-LINE = 128  # bytes between counters, so that threads do not fight over a cache line
 SPINS = 4000  # about 0.1 ms. A thread that has waited longer gives up its core
 
 # The pool's shared state is a line for each of these, and then one for each thread.
@@ -156,11 +155,6 @@ def _help(state: Address, own: int, pipe: int, scratch: Address) -> None:
             length, counters = _observe(state + _LENGTH), _observe(state + _COUNTERS)
             _take_part(program, length, counters, threads, own, scratch)
         _fetch_add(state + _HELPING, -1)
-
-
-def aligned_bytes(size: int) -> npt.NDArray[np.uint8]:
-    memory = np.zeros(size + LINE, np.uint8)
-    return memory[-memory.ctypes.data % LINE :][:size]
 
 
 class ThreadPool:

@@ -7,9 +7,9 @@ layers of a model become one program, which then serves every step with no Pytho
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from functools import cached_property
 
 import numpy as np
 import numpy.typing as npt
@@ -19,10 +19,11 @@ from torch import Tensor
 from colab_llm.kernels.backend import Layers
 from colab_llm.kernels.batch import FIELDS, Batch
 from colab_llm.kernels.cpu.jit import Argument, Kernel
-from colab_llm.kernels.cpu.pool import LAUNCH_WORDS, aligned_bytes, thread_pool
+from colab_llm.kernels.cpu.memory import aligned_bytes
+from colab_llm.kernels.cpu.pool import LAUNCH_WORDS, thread_pool
 
+TRACED_ROWS = 320  # a chunk of prefill beside a full batch. A larger step is recorded again
 _tracing = threading.local()
-_BATCH_FIELDS = [field.name for field in fields(Batch)][:FIELDS]
 
 
 class Program:
@@ -32,7 +33,6 @@ class Program:
         self._tokens = np.array([rows], np.int64)
         self.tokens: int = self._tokens.ctypes.data  # the address of their number in this run
         self._launches: list[list[int]] = []
-        self._table: npt.NDArray[np.int64] | None = None
         self._held: list[object] = []  # what the launches point to
 
     def empty(self, rows: int, columns: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -61,10 +61,15 @@ class Program:
         words += kernel.encode(arguments)
         self._launches.append(words + [0] * (LAUNCH_WORDS - len(words)))
 
+    @cached_property
+    def table(self) -> npt.NDArray[np.int64]:
+        return np.array(self._launches, np.int64)
+
+    @cached_property
+    def _address(self) -> int:
+        return int(self.table.ctypes.data)
+
     def run(self, tokens: int) -> None:
-        if self._table is None:
-            self._table = np.array(self._launches, np.int64)
-            self._address = self._table.ctypes.data
         self._tokens[0] = tokens
         thread_pool().run(self._address, len(self._launches))
 
@@ -83,11 +88,15 @@ class _TracedProgram(Program):
         return torch.from_numpy(lent).view(dtype).view(rows, columns)
 
 
+def is_tracing() -> bool:
+    return getattr(_tracing, "program", None) is not None
+
+
 @contextmanager
 def launching(tokens: int) -> Iterator[Program]:
     """The program that an operation adds its launches to."""
-    if traced := getattr(_tracing, "program", None):
-        yield traced
+    if is_tracing():
+        yield _tracing.program
     else:
         yield (program := Program(tokens))
         program.run(tokens)
@@ -100,28 +109,48 @@ class Traced:
         self._layers = layers
         self._program = Program(0)
         self._inputs: list[npt.NDArray[np.generic]] = []
-        self._blocks: npt.NDArray[np.int32] = np.zeros(0, np.int32)
+        self._columns = self._blocks = np.zeros(0, np.int32)
         self._output = torch.empty(0)
 
     def __call__(self, batch: Batch, inputs: list[Tensor]) -> Tensor:
-        tokens, given = len(batch.tokens), [*(getattr(batch, x) for x in _BATCH_FIELDS), *inputs]
-        if tokens > self._program.rows or len(batch.blocks) > len(self._blocks):
-            self._record(given, max(len(self._blocks), 4 * len(batch.blocks), 1 << 14))
-        for buffer, tensor in zip(self._inputs, given, strict=True):
+        tokens, packed = inputs[0].shape[0], batch.packed.numpy()
+        columns, blocks = packed[: FIELDS * tokens], packed[FIELDS * tokens :]
+        if tokens > self._program.rows or len(blocks) > len(self._blocks):
+            self._record(inputs, max(len(self._blocks), 4 * len(blocks), 1 << 14))
+        for buffer, tensor in zip(self._inputs, inputs, strict=True):
             buffer[:tokens] = tensor.numpy()
-        self._blocks[: len(batch.blocks)] = batch.blocks.numpy()
+        self._columns[:, :tokens], self._blocks[: len(blocks)] = columns.reshape(FIELDS, -1), blocks
         self._program.run(tokens)
         return self._output[:tokens]
 
-    def _record(self, given: list[Tensor], blocks: int) -> None:
-        rows = max(self._program.rows, -(-len(given[0]) // 320) * 320)
-        buffers = [each.new_zeros(rows, *each.shape[1:]) for each in given]
-        self._inputs, self._blocks = [each.numpy() for each in buffers], np.zeros(blocks, np.int32)
-        columns = dict(zip(_BATCH_FIELDS, buffers, strict=False))
-        batch = Batch(**columns, blocks=torch.from_numpy(self._blocks), spans=())  # type: ignore[arg-type]
+    def _record(self, inputs: list[Tensor], blocks: int) -> None:
+        rows = max(self._program.rows, -(-len(inputs[0]) // TRACED_ROWS) * TRACED_ROWS)
+        buffers = [each.new_zeros(rows, *each.shape[1:]) for each in inputs]
+        packed = np.zeros(FIELDS * rows + blocks, np.int32)
+        self._inputs = [each.numpy() for each in buffers]
+        self._columns = packed[: FIELDS * rows].reshape(FIELDS, rows)
+        self._blocks = packed[FIELDS * rows :]
         _tracing.program = program = _TracedProgram(rows)
         try:
-            self._output = self._layers(batch, buffers[FIELDS:])
+            self._output = self._layers(Batch.view(torch.from_numpy(packed), rows), buffers)
         finally:
             _tracing.program = None
         self._program = program
+
+
+class Recorded:
+    """One operation, recorded once and then run on other tensors of the same widths."""
+
+    def __init__(
+        self, rows: int, tensors: list[Tensor], record: Callable[[Program], object]
+    ) -> None:
+        """`record` must hand each of `tensors` to the kernels whole, if at all."""
+        self._program = program = Program(rows)
+        record(program)
+        words = program.table.reshape(-1)
+        self._words, self._places = words, [np.flatnonzero(words == x.data_ptr()) for x in tensors]
+
+    def run(self, tokens: int, *addresses: int) -> None:
+        for places, address in zip(self._places, addresses, strict=True):
+            self._words[places] = address
+        self._program.run(tokens)
