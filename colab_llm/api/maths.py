@@ -26,7 +26,8 @@ _WORDS = re.compile(
     r"|notation|separator|stretchy"
 )
 _LENGTHS = re.compile(r"linethickness|[lr]space|m(in|ax)size|width")
-_MACROS = re.compile(r"\\((re)?new|provide|Declare|[gex]?def|let)")  # they can expand without end
+# Macros can expand without end, and each nested \sideset doubles the work.
+_EXPANDING = re.compile(r"\\((re)?new(?!line)|provide|Declare|[gex]?def|let|sideset)")
 _ALIGNED = re.compile(r"(\\(?:begin|end))\{(?:align|aligned|gather|gathered|eqnarray)\*?\}")
 _NUMBERING = re.compile(r"\\(?:begin|end)\{equation\*?\}|\\label\{[^{}]*\}|\\nonumber")
 
@@ -47,7 +48,7 @@ def routes() -> APIRouter:
 
 def to_mathml(latex: str) -> Tree | None:
     """None if it cannot be drawn. A tree, not markup, so that text can never become a tag."""
-    if len(latex) > CHARACTERS or _MACROS.search(latex):
+    if len(latex) > CHARACTERS or _EXPANDING.search(latex):
         return None
     bare = re.sub(r"\\.", "", latex)
     if bare.count("{") != bare.count("}"):  # the library would draw a part of it
