@@ -64,6 +64,15 @@ class Image:
     kind: Literal["image"] = "image"
 
 
+@dataclass(frozen=True, slots=True)
+class PromptImage:
+    """An Image in a prompt of tokens."""
+
+    image: Image
+    size: tuple[int, int]  # that the model's processor is given it in
+    positions: tuple[int, ...]  # of the placeholder tokens that its embeddings replace
+
+
 Part = str | Media | Image
 
 

@@ -191,8 +191,11 @@ class ModelSettings(_Options):
     dola_layers: _Layers = ()
     """low, high or layers such as 0,2,4: decode with DoLa when a request does not say."""
     embedding_model: str | None = None
-    rerank_model: str | None = None
     """A sentence-transformers model for /v1/embeddings, as a Hub id or a folder."""
+    rerank_model: str | None = None
+    """A cross-encoder for /v1/rerank, as a Hub id or a folder."""
+    images: bool = True
+    """With false, a model that sees is served as text only, which leaves more memory."""
     device: Annotated[str, _AnyCase] = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """auto, cpu, cuda or cuda:N."""
     dtype: Annotated[Precision, _AnyCase] = "auto"

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from colab_llm.chat import formats
 from colab_llm.chat.calls.styles import CallStyle
 from colab_llm.chat.grammar import grammar_for, is_forced
+from colab_llm.chat.image_marks import marked
+from colab_llm.chat.images import ImageLayouts
 from colab_llm.chat.infill import Infill
 from colab_llm.chat.template import ChatTemplate
 from colab_llm.chat.thinking import THINK, Channels, ThinkingTags
 from colab_llm.chat.vocabulary import Vocabulary
 from colab_llm.errors import ContextLengthError, RequestError
-from colab_llm.generation import Chat, Message, Request
+from colab_llm.generation import Chat, Message, PromptImage, Request
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Prompt:
     styles: tuple[CallStyle, ...] = ()
     starts_text: bool = False  # the answer is a text of its own, and does not carry one on
     text: str | None = None  # what the tokens spell, where that is the request's own text
+    images: tuple[PromptImage, ...] = ()
 
 
 class Prompts:
@@ -39,8 +42,11 @@ class Prompts:
         template: ChatTemplate | None = None,
         raw_format: str | None = None,  # likewise
         stop_strings: tuple[str, ...] = (),  # the model's own
+        layouts: ImageLayouts | None = None,  # if the model sees
     ) -> None:
-        self._stop_strings = stop_strings
+        self._stop_strings, self._layouts = stop_strings, layouts
+        if layouts and template:
+            template.learn_images(layouts.markup)
         self.vocabulary, self.context, self.model_tokens = vocabulary, context, model_tokens
         self._thinking, self._raw_format = thinking, raw_format
         self._chats = template
@@ -97,15 +103,20 @@ class Prompts:
         characters = sum(len(message.text) for message in chat.messages)
         if limit and characters > limit * vocabulary.longest:  # no need to render it
             raise self._too_long(f"{characters} characters", param)
-        rendered = template.render(chat, self._thinking)
-        tokens = self._whole(rendered.text, param) if limit else vocabulary.encode(rendered.text)
+        messages, images = marked(chat.messages)
+        rendered = template.render(replace(chat, messages=tuple(messages)), self._thinking)
+        layouts = self._layouts if images else None
+        text = layouts.expand(rendered.text, images) if layouts else rendered.text
+        encoded = self._whole(text, param) if limit else vocabulary.encode(text)
+        tokens = vocabulary.opened(encoded, add=template.chosen is not None)
         styles: tuple[CallStyle, ...] = ()
         if chat.tools and chat.tool_choice != "none":
             styles = tuple(dict.fromkeys((rendered.style, *template.trained_styles)))
         call_ends = [end for style in styles for end in style.ends if end in vocabulary.added]
         may_think = not rendered.in_answer
         return Prompt(
-            vocabulary.opened(tokens, add=template.chosen is not None),
+            tokens,
+            images=layouts.place(rendered.text, images, tokens) if layouts else (),
             opens_thinking=rendered.in_thinking,
             end_tokens=template.end_tokens | {vocabulary.added[end] for end in call_ends},
             stops=template.stops,

@@ -14,7 +14,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from colab_llm.chat import history
+from colab_llm.chat import history, image_marks
 from colab_llm.chat.calls import styles
 from colab_llm.chat.calls.response_template import declared_style
 from colab_llm.chat.calls.styles import CallStyle
@@ -59,7 +59,8 @@ class ChatTemplate:
         known = (t for place in (source, vocabulary.added) for t in ALL_TAGS if t.close in place)
         self.tags = next(known, None)
         self.channels = channels_in(source)
-        self._in_parts = self._arguments_as_text = False
+        self._in_parts = self._arguments_as_text = self._writes_images = False
+        self._image_markup = ("", "", "")
         if self._after([Message("user", _HERE)]) is None:  # some multimodal ones read only lists
             self._in_parts = True
             self._in_parts = self._after([Message("user", _HERE)]) is not None
@@ -112,6 +113,14 @@ class ChatTemplate:
             text = text[: text.rindex(_HERE)] + self.as_text(prefill)
             return RenderedChat(text, style, in_answer=True, in_thinking=False)
         return RenderedChat(text, style, False, text.rstrip().endswith(tags.open + tags.label))
+
+    def learn_images(self, markup: tuple[str, str, str]) -> None:
+        """`markup` is the model's token for an image, with what goes before and after it."""
+        self._image_markup, self._writes_images = markup, True
+        try:
+            self._apply([Message("user", f"{image_marks.mark(0)}x")])
+        except Exception:  # a template's own
+            self._writes_images = False
 
     def require_works(self, name: str) -> None:
         try:
@@ -250,6 +259,13 @@ class ChatTemplate:
         with_tools = tools or any(message.tool_calls for message in messages)
         short_ids = "[TOOL_CALLS]" in self._tool_source
         turns = _turns(messages, self._in_parts, short_ids, self._arguments_as_text)
+        in_parts: list[int] = []  # the images that the template is to write
+        for message, turn in zip(messages, turns, strict=True):
+            if self._writes_images and message.role == "user":
+                pieces = image_marks.pieces(message.text)
+                if images := [piece for piece in pieces if isinstance(piece, int)]:
+                    turn["content"] = list(map(_content_part, pieces))
+                    in_parts += images
         text: str = self._tokenizer.apply_chat_template(
             self._controls.as_text(turns),
             tools=self._controls.as_text(definitions) or None,
@@ -258,7 +274,18 @@ class ChatTemplate:
             tokenize=False,
             **(options or {}),
         )
-        return text
+        return self._with_marks(text, in_parts)
+
+    def _with_marks(self, text: str, written: list[int]) -> str:
+        """With a mark for the token of each image, whether the template has `written` it or not.
+
+        Few templates know of images in a tool's result.
+        """
+        before, token, after = self._image_markup
+        text = image_marks.MARK.sub(lambda mark: before + mark[0] + after, text)
+        start, *rest = text.split(token) if written else [text]
+        marks = map(image_marks.mark, written)
+        return start + "".join(mark + piece for mark, piece in zip(marks, rest, strict=True))
 
     def _probe_tool_loop(self, text: str = "") -> str:
         """How it writes a tool, a call after `text`, and the result. Empty if it refuses them."""
@@ -353,6 +380,10 @@ def _loses_system(apply: _Apply, messages: list[Message], tools: Sequence[Tool])
     outline = [replace(m, content=_HERE if m.role == "system" else "x") for m in messages]
     bare_tools = [Tool(tool.name, "", {}) for tool in tools[:1]]
     return apply(outline, bare_tools).count(_HERE) < systems
+
+
+def _content_part(piece: str | int) -> dict[str, str]:
+    return {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
 
 
 def _turns(

@@ -35,7 +35,7 @@ COLAB_LLM_UPSTREAM_KEY, HF_TOKEN, TUNNEL_TOKEN and NGROK_AUTHTOKEN are read too.
 # An option that is not named here is listed last.
 _GROUPS = {
     "Model": "repo_id revision model_basename safetensor trust_remote_code model_type quantize "
-    "max_seq_len compress_pos_emb embedding_model rerank_model",
+    "max_seq_len compress_pos_emb images embedding_model rerank_model",
     "Sharing": "tunnel teammates expires state host port cloudflared log_file",
     "Prompts and answers": "thinking prompt_format raw_prompt_format dola_layers",
     "Speed and memory": "device dtype kernels cache_tokens kv_cache speculate draft_model replicas",

@@ -4,6 +4,7 @@ from itertools import accumulate
 
 from colab_llm.engine.decoding.beams import BeamSearches
 from colab_llm.engine.decoding.dola import DoLa
+from colab_llm.engine.images import ImageEncoder
 from colab_llm.engine.messages import Cancel, GrammarVocabulary, Job, Output, Score, ToEngine
 from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.overlap import OverlapScheduler
@@ -25,8 +26,9 @@ class Engine:
         scheduler: Scheduler,
         speculate: bool = True,
         proposer: ModelProposer | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
-        self.runner, self.scheduler = runner, scheduler
+        self.runner, self.scheduler, self.images = runner, scheduler, images
         self._grammars = Grammars(runner.device)
         self._beams, self._dola = BeamSearches(runner, scheduler), DoLa(runner)
         self._sampling = SamplingPipeline(runner, sampler, self._grammars, self._dola)
@@ -37,7 +39,8 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not self._grammars.compiling
+        is_encoding = self.images and self.images.busy
+        return self.scheduler.idle and not (self._grammars.compiling or is_encoding)
 
     def receive(self, message: ToEngine) -> None:
         match message:
@@ -45,6 +48,8 @@ class Engine:
                 self._grammars.use(message)
             case Cancel():
                 self._remove(message.id)
+            case [Job(images=[_, *_]), *_] if self.images:
+                self.images.submit(message)
             case [Job(grammar=str()), *_]:
                 self._grammars.compile_for(message)
             case list():
@@ -55,7 +60,7 @@ class Engine:
                         self.scheduler.add(Sequence(job))
 
     def step(self) -> list[Output]:
-        outputs = self._admit_compiled()
+        outputs = self._admit_encoded() + self._admit_compiled()
         if not self.scheduler.idle:
             forward = self._overlap.take() or self._forward(*self._schedule())
             sampled = self._sampling.sample(forward)
@@ -112,6 +117,16 @@ class Engine:
             self.scheduler.advance(Scheduled(row.sequence, 1))
         return outputs
 
+    def _admit_encoded(self) -> list[Output]:
+        """Jobs whose images are encoded go on as any other, and those whose images failed end."""
+        failed = []
+        for jobs, is_sound in self.images.advance() if self.images else ():
+            if is_sound:
+                self.receive(jobs)
+            else:
+                failed += [Output(job.id, None, finish="image") for job in jobs]
+        return failed
+
     def _admit_compiled(self) -> list[Output]:
         """Jobs whose grammar is ready join the queue, and those whose grammar failed end."""
         failed = []
@@ -123,6 +138,8 @@ class Engine:
         return failed
 
     def _remove(self, job: int) -> None:
+        if self.images:
+            self.images.cancel(job)
         self._grammars.cancel(job)
         self._beams.cancel(job)
         self.scheduler.remove(job)

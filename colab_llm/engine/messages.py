@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from colab_llm.errors import ColabLLMError
-from colab_llm.generation import DolaLayers, FinishReason, Sampling
+from colab_llm.generation import DolaLayers, FinishReason, PromptImage, Sampling
+from colab_llm.kernels.blocks import EncodedImage
 from colab_llm.memory import Memory
 from colab_llm.settings import Level, ModelSettings
 
@@ -37,6 +38,8 @@ class Job:
     dola_layers: DolaLayers = ()
     beams: int = 1  # above 1, the `best` answers of a search come under this id and the next ones
     best: int = 1
+    images: tuple[PromptImage, ...] = ()
+    encoded: tuple[EncodedImage, ...] = ()  # the engine puts these in their place
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Ready:
     vocabulary: int
     notes: tuple[str, ...]
     depth: int = 0  # layers that DoLa can contrast
+    sees: tuple[str, int] | None = None  # the model's family, and its images' placeholder token
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,7 @@ class Output(NamedTuple):
     token: int | None
     score: Score | None = None
     prompt_scores: list[Score] | None = None  # the next few, from the prompt's second token on
-    finish: FinishReason | Literal["overflow", "grammar"] | None = None
+    finish: FinishReason | Literal["overflow", "grammar", "image"] | None = None
     cached_tokens: int = 0
 
 

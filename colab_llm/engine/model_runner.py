@@ -6,6 +6,7 @@ from torch import Tensor
 from colab_llm.engine.cuda_graphs import CudaGraphs, padded_size
 from colab_llm.kernels.batch import Batch, pack
 from colab_llm.kernels.blocks import MAX_GRAPH_TOKENS, CacheSize, Chunk
+from colab_llm.kernels.image_rows import with_images
 from colab_llm.kernels.transfer import send
 from colab_llm.model.base import Model
 
@@ -31,7 +32,8 @@ class ModelRunner:
         `sampled` is on the device, and takes the place of the chunks' tokens.
         """
         tokens = sum(len(chunk.tokens) for chunk in chunks)
-        graphs = None if eager or tokens > MAX_GRAPH_TOKENS else self._graphs
+        has_images = any(chunk.images for chunk in chunks)
+        graphs = None if eager or has_images or tokens > MAX_GRAPH_TOKENS else self._graphs
         rows = padded_size(tokens) if graphs else tokens
         on_host, spans = pack(chunks, rows)
         packed = send(on_host, np.int32, self.device)
@@ -42,6 +44,8 @@ class ModelRunner:
         if not self.model.supports_prefix_cache:
             self.cache.drop_stale(chunks)
         batch = Batch.view(packed, rows, spans)
+        if has_images:
+            return self.model.hidden_states(with_images(batch, chunks), self.cache)
         return self.model.hidden_states(batch, self.cache) if eager else self._traced(batch)
 
     def copy_states(self, copies: list[tuple[int, int]]) -> None:

@@ -146,7 +146,8 @@ class Scheduler:
                     begun.extend(self._admit_short(queue, share))
                     continue
                 length = self._room_for(sequence, min(sequence.pending, share))
-                share, budget, queue.last_turn = share - length, budget - length, next(self._clock)
+                spent = min(length, share)  # an image that cannot be split may be longer
+                share, budget, queue.last_turn = share - spent, budget - spent, next(self._clock)
                 yield Scheduled(sequence, length)
 
     def _allowance(self, queue: _KeyQueue) -> int:
@@ -213,7 +214,9 @@ class Scheduler:
         """How many of its next tokens a step can compute."""
         start = sequence.computed
         end = min([start + length, *(at for at in sequence.snapshot_at if at > start)])
-        return self.blocks.grow(sequence, end) - start
+        end = sequence.unsplit_end(end)
+        room = self.blocks.grow(sequence, end)
+        return whole - start if (whole := sequence.unsplit_end(room)) <= room else 0
 
     def _victim(self) -> Sequence:
         """The newest sequence of the key with the most."""

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import TYPE_CHECKING, Self
 
 from colab_llm.engine.messages import Job
-from colab_llm.kernels.blocks import BLOCK_SIZE, Chunk
+from colab_llm.kernels.blocks import BLOCK_SIZE, Chunk, EncodedImage
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -62,7 +62,21 @@ class Sequence:
     def chunk(self, start: int, end: int, drafts: Collection[int] = ()) -> Chunk:
         tokens, lag = self.tokens[start:end] + array("i", drafts), start - self.committed
         common = self.blocks, self.slot, self.long, self.window_blocks
-        return Chunk(tokens, start, *common, lag, len(drafts))
+        chunk = Chunk(tokens, start, *common, lag, len(drafts))
+        if not (images := self.job.encoded):
+            return chunk
+        shift = next((each.rope_shift for each in reversed(images) if each.end <= start), 0)
+        return chunk._replace(rope_shift=shift, images=self._images_in(start, end))
+
+    def unsplit_end(self, end: int) -> int:
+        """`end` for its next chunk, moved out of any image whose tokens attend both ways."""
+        for image in self.job.encoded:
+            if image.both_ways and image.start < end < image.end:
+                return image.start if image.start > self.computed else image.end
+        return end
+
+    def _images_in(self, start: int, end: int) -> list[EncodedImage]:
+        return [each for each in self.job.encoded if each.start < end and start < each.end]
 
     def turn_long(self) -> None:
         self.long, self._hashes = True, []
@@ -88,4 +102,6 @@ class Sequence:
 
         The caller is among them, or a quick answer would show what someone else had asked.
         """
-        return () if index else (self.job.caller, self.long)
+        images = self._images_in(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)
+        digests = tuple(each.digest for each in images)
+        return digests if index else (self.job.caller, self.long, *digests)

@@ -17,7 +17,7 @@ SHARED_TOKENS = 0.95  # of the smaller vocabulary: editions of a family add cont
 
 def draft_settings(settings: ModelSettings) -> ModelSettings:
     own = {name: ModelSettings.model_fields[name].default for name in _OF_THE_SERVED_MODEL}
-    return settings.model_copy(update=own)
+    return settings.model_copy(update=own | {"images": False})
 
 
 def require_same_tokens(served: Source, draft: Source, trusted: bool) -> None:

@@ -14,13 +14,15 @@ from colab_llm.hub.gpus import GPUS, NamedGpu
 from colab_llm.kernels.blocks import MAX_SEQUENCES
 from colab_llm.kernels.device import Device
 from colab_llm.model.cache_size import CacheCost, attention_shapes, state_bytes
-from colab_llm.settings import ModelSettings
+from colab_llm.settings import ModelSettings, flag
 
 LEAST_CONTEXT = 2048  # a model fits if it has this much, unless the owner asks for another
 WORKING_BYTES = 800_000_000  # a step's activations, logits and graphs. The start measures them
 PREFILL_BYTES = 450_000_000  # the part of that which is in use while a prefill gathers its keys
+TOWER_WORKING_BYTES = 600_000_000  # a vision tower's activations, for the largest image
 SNAPSHOTS = 16  # of recurrent state, beside a full batch. A smaller one leaves room for more
 RUNTIME_BYTES = 2_500_000_000  # of RAM, for Python, torch and CUDA's libraries
+_BESIDE = {"embedding_model": "embedding model", "rerank_model": "reranker"}
 
 
 def gigabytes(size: int) -> str:
@@ -45,17 +47,22 @@ class Fit:
     free: int
     quantize: bool = False
     draft: "Fit | None" = None
-    embedder: int = 0  # bytes of RAM
+    embedder: int = 0  # bytes of RAM, for the reranker too
+    sees: bool = False  # the vision tower is loaded
 
     @property
     def weights(self) -> int:
         return self.footprint.loaded(self.dtype, self.quantize)
 
     @property
+    def tower(self) -> int:
+        return self.sees * (self.footprint.tower * self.dtype.itemsize + TOWER_WORKING_BYTES)
+
+    @property
     def beside(self) -> int:
         """What the other models take of the device's memory."""
         draft = self.draft.weights if self.draft else 0
-        return draft + (0 if self.device.is_gpu else self.embedder)
+        return self.tower + draft + (0 if self.device.is_gpu else self.embedder)
 
     @property
     def working(self) -> int:
@@ -103,8 +110,13 @@ class Fit:
         ram = beside_a_gpu if self.device.is_gpu else self.taken + self.state + self.room
         return [
             ("weights", gigabytes(self.weights)),
+            *([("vision tower", gigabytes(self.tower))] if self.sees else []),
             *([("draft model", gigabytes(self.draft.weights))] if self.draft else []),
-            *([("embedding model", f"{gigabytes(self.embedder)} of RAM")] if self.embedder else []),
+            *(
+                [(self._embedder_title, f"{gigabytes(self.embedder)} of RAM")]
+                if self.embedder
+                else []
+            ),
             ("working memory", gigabytes(self.working)),
             *([("recurrent state", gigabytes(self.state))] if self.state else []),
             ("cache", gigabytes(self.room)),
@@ -128,7 +140,8 @@ class Fit:
         if self.draft and replace(self, draft=None).holds():
             yield "no --draft-model"
         if self.embedder and replace(self, embedder=0).holds():
-            yield "no --embedding-model"
+            given = (name for name in _BESIDE if getattr(self.settings, name))
+            yield f"no {' or '.join(map(flag, given))}"
         if self.context >= 256:
             yield f"--max-seq-len {self.context}"
         if replace(self, settings=self.settings.model_copy(update={"kv_cache": "8bit"})).holds():
@@ -141,6 +154,12 @@ class Fit:
                 yield "both of Kaggle's T4s, with --engine vllm"
         if larger := next((gpu for gpu in GPUS.values() if self._on(gpu).holds()), None):
             yield f"a GPU such as the {larger.name}"
+
+    @property
+    def _embedder_title(self) -> str:
+        return " and ".join(
+            title for name, title in _BESIDE.items() if getattr(self.settings, name)
+        )
 
     def _working_at(self, context: int) -> int:
         """A prefill gathers a layer's keys and values by an int64 index, and expands 8-bit ones."""

@@ -14,8 +14,9 @@ from colab_llm.hub import listing
 
 PACKED_BYTES = 4.5 / 8  # of a value packed as it loads, with its share of a scale and a zero
 _FLOATS = ("F16", "BF16", "F32", "F64")
-# Towers for images and sound, and heads that predict further tokens: none of them is loaded.
-_UNUSED = re.compile(r"(^|\.)(embed_)?(visual|vision|audio|image|multi_modal|mm_proj|mtp)")
+_TOWER = re.compile(r"(^|\.)(embed_)?(visual|vision|image|multi_modal|mm_proj|connector)")
+# Towers for sound, and heads that predict further tokens, are never loaded.
+_UNUSED = re.compile(rf"{_TOWER.pattern}|(^|\.)(embed_)?(audio|mtp)")
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h|blocks)\.(\d+)\.")
 _EMBEDDING = re.compile(r"embed(?!_out)|wte|wpe")
 
@@ -26,7 +27,7 @@ EMBEDDER_RUNTIME_BYTES = 500_000_000  # its process has Python and torch to itse
 class EmbedderFootprint:
     source: listing.Source
     files: Sequence[str]
-    ram: int  # bytes: it runs on the CPU, in float32
+    weights: int  # bytes of RAM: it runs on the CPU, in float32
 
     @classmethod
     def of(cls, source: listing.Source, files: Sequence[str]) -> Self:
@@ -34,7 +35,7 @@ class EmbedderFootprint:
             weights = sum(source.sizes[name] for name in files)
         else:
             weights = 4 * sum(math.prod(each.shape) for each in tensors.values())
-        return cls(source, files, EMBEDDER_RUNTIME_BYTES + weights)
+        return cls(source, files, weights)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Footprint:
     tied_head: int = 0  # those of the embeddings that serve as the head too
     largest: int = 0  # bytes of one tensor, which passes through RAM
     has_experts: bool = False
+    tower: int = 0  # values of the vision tower, which is expanded if it is quantized
 
     @classmethod
     def of(
@@ -84,6 +86,7 @@ class Footprint:
             tied_head=0 if has_head else min(table, sums["embeddings"]),
             largest=max((tensor.size for tensor in used.values()), default=0),
             has_experts=any("experts" in name for name in used),
+            tower=sum(_values(each) for name, each in tensors.items() if _TOWER.search(name)),
         )
 
     def read_by_a_step(self, dtype: torch.dtype, quantize: bool) -> int:
@@ -94,3 +97,9 @@ class Footprint:
     def loaded(self, dtype: torch.dtype, quantize: bool) -> int:
         shared = 0 if quantize else self.tied_head  # a packed head is a copy
         return self.read_by_a_step(dtype, quantize) + (self.embeddings - shared) * dtype.itemsize
+
+
+def _values(tensor: listing.StoredTensor) -> int:
+    """Of a tensor that may hold packed ones, which are taken to have 4 bits."""
+    is_packed = tensor.dtype in ("I32", "U8")
+    return 2 * tensor.size if is_packed else math.prod(tensor.shape)

@@ -12,10 +12,11 @@ from colab_llm.errors import ModelError, SettingsError
 from colab_llm.hub import downloads, failures, listing
 from colab_llm.hub.draft import draft_settings, require_same_tokens
 from colab_llm.hub.fit import WORKING_BYTES, Fit, gigabytes
-from colab_llm.hub.footprint import EmbedderFootprint, Footprint
+from colab_llm.hub.footprint import EMBEDDER_RUNTIME_BYTES, EmbedderFootprint, Footprint
 from colab_llm.kernels.device import Device
 from colab_llm.model import files
 from colab_llm.model.config import context_limit, read_config, ropes
+from colab_llm.model.image_processing import PROCESSOR_FILES, VISION_FAMILIES
 from colab_llm.model.quantization import reader_for
 from colab_llm.model.quantization.reader import Reader
 from colab_llm.settings import ModelSettings
@@ -33,7 +34,7 @@ class Plan:
     context: int  # memory permitting
     fit: Fit
     draft: "Plan | None"
-    embedder: EmbedderFootprint | None
+    embedders: tuple[EmbedderFootprint, ...]  # the embedding model and the reranker
     choices: tuple[str, ...] = ()  # what was chosen for the owner, and why
 
     @property
@@ -47,7 +48,7 @@ class Plan:
 
     @property
     def rows(self) -> list[tuple[str, str]]:
-        models = [each for each in (self, self.draft, self.embedder) if each]
+        models = [each for each in (self, self.draft, *self.embedders) if each]
         stored = sum(each.source.sizes[name] for each in models for name in each.files)
         missing = any(each.source.missing(each.files) for each in models)
         coming = "" if missing else ", there already"
@@ -78,20 +79,18 @@ def plan_model(settings: ModelSettings, device: Device, dtype: torch.dtype) -> P
 def plan_source(
     source: listing.Source, settings: ModelSettings, device: Device, dtype: torch.dtype
 ) -> Plan:
-    draft = embedder = None
+    draft = None
     if settings.draft_model:
         with _about("--draft-model"):
             located = listing.locate(settings.draft_model, None, source.token)
             draft = plan_source(located, draft_settings(settings), device, dtype)
-    if settings.embedding_model:
-        with _about("--embedding-model"):
-            located = listing.locate(settings.embedding_model, None, source.token)
-            if not files.stored_bytes(located.sizes):
-                raise _no_model(located)
-            names = files.weight_files(located.sizes, located.folder, None, True)
-            embedder = EmbedderFootprint.of(located, names)
+    beside = {
+        "--embedding-model": settings.embedding_model,
+        "--rerank-model": settings.rerank_model,
+    }
+    embedders = tuple(_embedder(flag, name, source.token) for flag, name in beside.items() if name)
     make = partial(
-        _plan, settings=settings, device=device, dtype=dtype, draft=draft, embedder=embedder
+        _plan, settings=settings, device=device, dtype=dtype, draft=draft, embedders=embedders
     )
     on_branches = source.revision == "main" and not files.stored_bytes(source.sizes)
     plan = _from_branches(source, make) if on_branches else make(source)
@@ -107,7 +106,7 @@ def plan_source(
         plan = _noting(
             plan, "The Hub did not give the model, so the copy of an earlier run is used."
         )
-    return plan
+    return _with_tower(plan)
 
 
 def too_large(device: Device, how: str, remedies: Sequence[str] = ()) -> ModelError:
@@ -125,13 +124,40 @@ def _about(option: str) -> Iterator[None]:
         raise ModelError(f"{option}: {error}") from error
 
 
+def _embedder(option: str, name: str, token: listing.HubToken) -> EmbedderFootprint:
+    with _about(option):
+        located = listing.locate(name, None, token)
+        if not files.stored_bytes(located.sizes):
+            raise _no_model(located)
+        names = files.weight_files(located.sizes, located.folder, None, True)
+        return EmbedderFootprint.of(located, names)
+
+
+def _with_tower(plan: Plan) -> Plan:
+    """The vision tower comes last: it is loaded only if the model fits with it as well."""
+    fit = replace(plan.fit, sees=True)
+    if not (fit.settings.images and fit.footprint.tower):
+        return plan
+    if plan.config.model_type not in VISION_FAMILIES:
+        return _noting(plan, f"Images are not supported for the {plan.config.model_type} family.")
+    if PROCESSOR_FILES.isdisjoint(plan.source.sizes):
+        return _noting(plan, "The model takes no images, as it has no preprocessor_config.json.")
+    if not fit.holds():
+        return _noting(
+            plan,
+            f"The model fits only without its vision tower ({gigabytes(fit.tower)}), so it takes "
+            "no images.",
+        )
+    return replace(plan, fit=fit)
+
+
 def _plan(
     source: listing.Source,
     settings: ModelSettings,
     device: Device,
     dtype: torch.dtype,
     draft: Plan | None,
-    embedder: EmbedderFootprint | None,
+    embedders: tuple[EmbedderFootprint, ...],
 ) -> Plan:
     if not ("config.json" in source.sizes and files.stored_bytes(source.sizes)):
         raise _no_model(source)
@@ -150,8 +176,9 @@ def _plan(
     footprint = Footprint.of(source, names, headers, config, quantized=reader is not None)
     limit, quantize = context_limit(config, settings.max_seq_len), settings.quantize == "4bit"
     fit = Fit(settings, config, footprint, limit, device, dtype, device.free_bytes(), quantize)
-    fit = replace(fit, draft=draft.fit if draft else None, embedder=embedder.ram if embedder else 0)
-    plan = Plan(source, config, reader, names, headers, limit, fit, draft, embedder)
+    ram = sum(each.weights for each in embedders) + EMBEDDER_RUNTIME_BYTES * bool(embedders)
+    fit = replace(fit, draft=draft.fit if draft else None, embedder=ram)
+    plan = Plan(source, config, reader, names, headers, limit, fit, draft, embedders)
     if reader or settings.quantize != "auto" or fit.holds():
         return plan
     return _noting(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from colab_llm.kernels.blocks import NULL_BLOCK, Chunk, blocks_for
 
-FIELDS = 9  # that `pack` writes for each token: those of `Batch`, in its order
+FIELDS = 10  # that `pack` writes for each token: those of `Batch`, in its order
 
 
 class Span(NamedTuple):
@@ -23,6 +23,12 @@ class Span(NamedTuple):
     slot: int = 0
     lag: int = 0
     drafts: int = 0
+
+
+class ImageRows(NamedTuple):
+    rows: Tensor  # int64 [N]: those of the batch that hold an image's placeholder
+    embeddings: Tensor  # float32 [N, 1 + layers that are added to, hidden size]
+    rope_positions: Tensor  # [T, 3]: every token's time, row and column
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,15 @@ class Batch:
     slots: Tensor
     drafts: Tensor
     long: Tensor
+    rope_shifts: Tensor
     blocks: Tensor  # int32: the block tables, end to end
     packed: Tensor  # what all of those are views of
     spans: Sequence[Span]
     memo: dict[Hashable, Any] = field(default_factory=dict)  # indices that all layers share
+    images: ImageRows | None = None
+    # int32 [T]: how many later tokens of its chunk each one sees. None if no token sees any.
+    ahead: Tensor | None = None
+    window_ahead: Tensor | None = None  # the same for layers with a sliding window
 
     @classmethod
     def view(cls, packed: Tensor, rows: int, spans: Sequence[Span] = ()) -> "Batch":
@@ -52,7 +63,7 @@ class Batch:
     @cached_property
     def windowed(self) -> "Batch":
         """As the layers with a sliding window see it."""
-        return replace(self, tables=self.window_tables, memo={})
+        return replace(self, tables=self.window_tables, ahead=self.window_ahead, memo={})
 
 
 def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], list[Span]]:
@@ -68,7 +79,7 @@ def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], lis
         for blocks in filter(len, (chunk.blocks, chunk.window_blocks)):
             tables.append(blocks[:count])  # type: ignore[arg-type]
             table_end += count
-        common = table, table_end - count, chunk.slot, chunk.drafts, chunk.long
+        common = table, table_end - count, chunk.slot, chunk.drafts, chunk.long, chunk.rope_shift
         entries += [
             (token, chunk.position + at, length - at, 0 if at else 1 + chunk.lag, *common)
             for at, token in enumerate(chunk.tokens)

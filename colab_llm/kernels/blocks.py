@@ -1,7 +1,10 @@
 """What the kernels and the tensor-free scheduler must agree on."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 BLOCK_SIZE = 16  # tokens in a block of the KV cache
 NULL_BLOCK = 0  # never given to a sequence: padding and self-tests write here
@@ -9,6 +12,25 @@ MAX_SEQUENCES = 64  # that run at once
 MAX_GRAPH_TOKENS = 64  # in the largest CUDA graph
 STATE_RING = 8  # tokens whose inputs a recurrent layer keeps
 MAX_RECURRENT_DRAFTS = 5  # what that leaves beside the three that its convolution looks back at
+
+
+class EncodedImage(NamedTuple):
+    """An image of a prompt, after the vision tower."""
+
+    digest: bytes
+    positions: Sequence[int]  # of its placeholder tokens
+    embeddings: "Tensor"  # [placeholders, 1 + layers that are added to, hidden size]
+    grid: tuple[int, int] | None  # its rows and columns, where the rope has three axes
+    rope_shift: int  # of the tokens after it
+    both_ways: Literal["all", "windowed"] | None  # the layers in which its tokens see each other
+
+    @property
+    def start(self) -> int:
+        return self.positions[0]
+
+    @property
+    def end(self) -> int:
+        return self.positions[-1] + 1
 
 
 class Chunk(NamedTuple):
@@ -22,6 +44,8 @@ class Chunk(NamedTuple):
     window_blocks: Sequence[int] = ()  # the table of layers with a sliding window, if it differs
     lag: int = 0  # tokens before `position` that the recurrent state has yet to take in
     drafts: int = 0  # its last tokens, which may be wrong: the recurrent state does not take them
+    rope_shift: int = 0  # added to positions for the rope alone, after Qwen's images
+    images: Sequence[EncodedImage] = ()  # those that it holds a part of
 
 
 class CacheSize(NamedTuple):

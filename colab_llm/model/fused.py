@@ -34,6 +34,7 @@ class FusedModel(Model):
     specs: Sequence[LayerSpec]
     ropes: dict[str | None, Rope]  # by type of layer
     norm: Norm
+    rope_axes: Tensor | None = None  # with Qwen's images: the axis that turns each angle
 
     @classmethod
     def of(cls, specs: Sequence[LayerSpec], norm: Norm, ropes: Any, **common: Any) -> "FusedModel":
@@ -85,17 +86,23 @@ class FusedModel(Model):
         x = nn.functional.embedding(batch.tokens, self.embedding).float()
         if self._embedding_scale != 1:
             x *= self._embedding_scale
-        inputs = [x]
+        inputs, tokens, positions = [x], batch.tokens, batch.positions[:, None]
+        if images := batch.images:
+            x[images.rows] = images.embeddings[:, 0]
+            tokens = tokens.index_fill(0, images.rows, self.tree.config.pad_token_id or 0)
+        if (axes := self.rope_axes) is not None:
+            shifts = batch.rope_shifts[:, None]
+            positions = images.rope_positions[:, axes] if images else positions + shifts
         for frequencies, factor in self.ropes.values():
             if self.longrope:
                 self.longrope.long = batch.long
                 inputs += self.longrope(x, batch.positions)
             else:
-                angles = batch.positions[:, None] * frequencies
+                angles = positions * frequencies
                 turns = angles.cos(), angles.sin()
                 inputs += turns if factor == 1 else [each * factor for each in turns]
         if getattr(backbone, "hidden_size_per_layer_input", 0):
-            own = backbone.get_per_layer_inputs(batch.tokens[None], x[None])
+            own = backbone.get_per_layer_inputs(tokens[None], x[None])
             inputs.append(backbone.project_per_layer_inputs(x[None], own)[0].flatten(1))
         return inputs
 
@@ -104,10 +111,13 @@ class FusedModel(Model):
         ropes = {kind: (rest.pop(0), rest.pop(0)) for kind in self.ropes}
         per_layer = rest[0].chunk(len(self.specs), 1) if rest else [None] * len(self.specs)
         kv_caches, states = iter(cache.layers), iter(cache.recurrent_layers)
+        deepstack = list(batch.images.embeddings.unbind(1)[1:]) if batch.images else []
         for spec, layer, own in zip(self.specs, self._fused, per_layer, strict=True):
             memory = next(kv_caches if isinstance(spec.mixer, AttentionShape) else states)
             rope = ropes[spec.layer_type if spec.layer_type in ropes else None]
             x = layer(x, LayerInputs(batch, memory, rope, own))
+            if batch.images and deepstack:
+                x = x.index_add(0, batch.images.rows, deepstack.pop(0))
         return self.kernels.rms_norm(x, *self.norm)
 
 

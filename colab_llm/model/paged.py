@@ -64,8 +64,13 @@ class PagedModel(TransformersModel):
             if self.is_hybrid and not span.position:
                 cache.states[span.slot] = DynamicCache(config=self.tree.config)
         attention = zip(self.attention, cache.layers, strict=True)
+        inputs = {"input_ids": batch.tokens[None]}
+        if batch.images:
+            x = self.tree.get_input_embeddings()(batch.tokens)
+            x[batch.images.rows] = batch.images.embeddings[:, 0]
+            inputs = {"inputs_embeds": x[None]}
         hidden: Tensor = self.backbone(
-            input_ids=batch.tokens[None],
+            **inputs,
             position_ids=batch.positions[None],
             use_cache=False,
             step=Step(batch, attention, cache.states, self.kernels),

@@ -27,7 +27,7 @@ from colab_llm.model.config import failed_code, invalid_config, is_remote
 def empty_tree(config: PreTrainedConfig) -> Any:
     """Parameters are on the meta device. Buffers, which files lack, are computed as usual."""
     try:
-        with _NoStorage(), nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+        with without_storage():
             tree = _build(copy.deepcopy(config)).eval()
     except ModelError:
         raise
@@ -38,6 +38,13 @@ def empty_tree(config: PreTrainedConfig) -> Any:
     if tree._supports_attention_backend:
         use_attention(tree, "eager")  # SDPA would pass over softcaps and sinks
     return tree
+
+
+@contextmanager
+def without_storage() -> Iterator[None]:
+    """Modules that are built within it have their parameters on the meta device."""
+    with _NoStorage(), nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+        yield
 
 
 def use_attention(tree: nn.Module, implementation: str) -> None:

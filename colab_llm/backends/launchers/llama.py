@@ -112,7 +112,7 @@ class LlamaLauncher:
         self, chosen: gguf.Quantization, memory: int, facts: Facts
     ) -> gguf.Quantization | None:
         projector = gguf.projector_for(self._source.sizes, chosen)
-        if not projector or {"--mmproj", "-mm", "--no-mmproj"} & set(self._further):
+        if not (projector and self._settings.images) or {"--mmproj", "-mm"} & set(self._further):
             return None
         both = replace(chosen, size=chosen.size + projector.size)
         if chosen.fits(memory) and not both.fits(memory):

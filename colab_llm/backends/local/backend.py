@@ -11,6 +11,7 @@ from colab_llm.backends.base import ModelInfo, Status
 from colab_llm.backends.local.client import EngineClient
 from colab_llm.chat import formats
 from colab_llm.chat.formats import PromptFormat
+from colab_llm.chat.images import ImageLayouts
 from colab_llm.chat.prompts import Prompts
 from colab_llm.chat.template import ChatTemplate, choose_template
 from colab_llm.chat.vocabulary import Vocabulary
@@ -214,6 +215,22 @@ class LocalBackend:
     def _note(self, notes: tuple[str, ...]) -> None:
         self.status = replace(self.status, notes=self.status.notes + notes)
 
+    async def _image_layouts(
+        self, text: _ModelText, vocabulary: Vocabulary, ready: Ready
+    ) -> ImageLayouts | None:
+        if not ready.sees:
+            return None
+        try:
+            return await on_thread(
+                ImageLayouts, text.folder, *ready.sees, vocabulary, ready.context
+            )
+        except Exception as error:  # transformers' own code may fail in any way
+            log.exception("The model's processor cannot be loaded.")
+            self._note(
+                (f"The model takes no images: its processor raised {type(error).__name__}.",)
+            )
+            return None
+
     async def _open(self, engine: Worker, text: _ModelText, ready: Ready) -> EngineClient:
         settings, defaults = self._settings, text.defaults
         vocabulary, template, notes = await text.loaded
@@ -223,6 +240,7 @@ class LocalBackend:
                 "Add --prompt-format."
             )
         self._note(notes)
+        layouts = await self._image_layouts(text, vocabulary, ready)
         prompts = Prompts(
             vocabulary,
             ready.context,
@@ -231,6 +249,7 @@ class LocalBackend:
             template,
             settings.raw_prompt_format,
             defaults.stop_strings,
+            layouts,
         )
         client = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings)
         info = ModelInfo(
@@ -239,6 +258,7 @@ class LocalBackend:
             ready.context,
             defaults.sampling,
             int(time.time()),
+            sees=layouts is not None,
             thinks=bool(template and (template.tags or template.channels)),
         )
         self._serving = _Serving(info, prompts, client)

@@ -125,6 +125,7 @@ class EngineClient:
             dola_layers=dola_layers if beams == 1 else (),
             beams=beams,
             best=request.n,
+            images=prompt.images,
         )
         return [replace(first, id=next(self._ids), choice=index) for index in range(request.n)]
 

@@ -59,6 +59,11 @@ class Choice:
                 "The model's numbers overflowed on this request. Start the server with "
                 "--dtype bfloat16, or --dtype float32 on a T4."
             )
+        if output.finish == "image":
+            raise EngineError(
+                "The model could not encode an image, perhaps for lack of memory. Send a smaller "
+                "one. The server's log file has the details."
+            )
         if output.finish == "grammar":
             raise RequestError(
                 "The schema or pattern is too complex to follow, or this model's tokens cannot "

@@ -61,7 +61,8 @@ class UpstreamBackend:
         neutral = {name: getattr(Sampling(), name) for name in lacks}
         sampling = replace(facts.sampling or first.sampling, **neutral)
         name, context = facts.name or first.model, self._context() or ASSUMED_CONTEXT
-        sees = not facts.chat_format and all(peer.sees is not False for peer in peers)
+        sees = self._settings.images and not facts.chat_format
+        sees = sees and all(peer.sees is not False for peer in peers)
         device = facts.device or "upstream server"
         return ModelInfo(name, device, context, sampling, self._created, lacks, sees)
 

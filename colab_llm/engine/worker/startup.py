@@ -1,6 +1,7 @@
 """From weights on disk to an engine that is ready: load, check, and size the cache."""
 
 import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
@@ -10,6 +11,7 @@ import torch
 
 from colab_llm.engine.block_manager import BlockManager
 from colab_llm.engine.engine import Engine
+from colab_llm.engine.images import ImageEncoder
 from colab_llm.engine.messages import FromEngine, Progress, Ready
 from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.sampling.sampler import Sampler
@@ -18,7 +20,7 @@ from colab_llm.engine.speculation.draft_model import DraftModelProposer
 from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.precompile import expected_shapes
 from colab_llm.errors import SettingsError
-from colab_llm.hub.fit import state_slots
+from colab_llm.hub.fit import TOWER_WORKING_BYTES, state_slots
 from colab_llm.hub.plan import Plan, too_large
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, CacheSize, blocks_for
@@ -26,7 +28,9 @@ from colab_llm.kernels.device import Device, kernels_at
 from colab_llm.model.base import Model
 from colab_llm.model.cache_size import CacheCost
 from colab_llm.model.checkpoint import Checkpoint
+from colab_llm.model.config import cause
 from colab_llm.model.loader import load_model
+from colab_llm.model.vision import VisionTower
 from colab_llm.settings import Level, ModelSettings
 
 
@@ -44,6 +48,8 @@ class Startup:
     ) -> None:
         self._settings, self._device, self._level, self._say = settings, device, level, say
         self._tests = self_tests.SelfTests(say)
+        self._tower: VisionTower | None = None
+        self._tower_notes: list[str] = []
         self._ungraphed: Level = "eager" if level == "graphs" else level
 
     def compile_ahead(self, plan: Plan, downloaded: Event) -> None:
@@ -57,6 +63,7 @@ class Startup:
             # Choosing a model's path runs the kernels on its own weights.
             with self._tests.blaming(self._ungraphed, "loading the weights"):
                 models = [self._load(each) for each in plan.with_draft]
+            models[0], images = self._with_tower(models[0], plan)
             model = models[0]
             self._refuse_what_cannot_be_honoured(models)
             self._say(Progress("warming up"))
@@ -78,9 +85,11 @@ class Startup:
         )
         scheduler = Scheduler(blocks, self._chunk(model), running, long_after)
         proposer = DraftModelProposer(drafts[0], sampler) if drafts else None
-        engine = Engine(runner, sampler, scheduler, self._settings.speculate, proposer)
+        engine = Engine(runner, sampler, scheduler, self._settings.speculate, proposer, images)
         name, level = self._device.name, self._level_of(model)
-        return engine, Ready(name, level, context, model.vocabulary, tuple(notes), model.depth)
+        sees = (plan.config.model_type, self._tower.image_token) if self._tower else None
+        ready = Ready(name, level, context, model.vocabulary, tuple(notes), model.depth, sees)
+        return engine, ready
 
     def _load(self, plan: Plan) -> Model:
         self._say(Progress("loading", 0))
@@ -94,6 +103,21 @@ class Startup:
             plan.quantize,
             partial(self._tests.run, kernels, device),
         )
+
+    def _with_tower(self, model: Model, plan: Plan) -> tuple[Model, ImageEncoder | None]:
+        """A tower that cannot be loaded is left out, since the text side serves without it."""
+        if not plan.fit.sees:
+            return model, None
+        folder, dtype = plan.source.folder, model.kernels.dtype
+        try:
+            checkpoint = Checkpoint([folder / name for name in plan.files], model.device)
+            tower = VisionTower(plan.config, folder, checkpoint, plan.reader, dtype)
+            model, self._tower = tower.joined(model), tower
+        except Exception as error:  # transformers' own code may fail in any way
+            traceback.print_exc()
+            self._tower_notes.append(f"The model takes no images here. {cause(error)[:200]}")
+            return model, None
+        return model, ImageEncoder(tower)
 
     def _kernels(self) -> KernelBackend:
         level, precision = self._level, self._settings.dtype
@@ -146,7 +170,8 @@ class Startup:
 
     def _cache_that_fits(self, models: Sequence[Model], context: int, slots: int) -> CacheSize:
         model, windowed = models[0], models[0].window_block_bytes
-        room = self._device.cache_bytes(self._device.free_bytes()) - slots * model.state_bytes
+        free = self._device.free_bytes() - (TOWER_WORKING_BYTES if self._tower else 0)
+        room = self._device.cache_bytes(free) - slots * model.state_bytes
         full = sum(each.block_bytes for each in models) - windowed
         cost = CacheCost(full, windowed, (model.window or 0) + self._chunk(model))
         blocks, window_blocks = cost.split(room, context) if full + windowed else (0, 0)
@@ -176,13 +201,15 @@ class Startup:
         return self._ungraphed if model.no_graphs_reason else self._level
 
     def _chunk(self, model: Model) -> int:
-        return model.prefill_chunk(self._device.chunk)
+        unsplit = self._tower.unsplit_tokens if self._tower else 0
+        return model.prefill_chunk(max(self._device.chunk, unsplit))
 
     def _notes(self, model: Model, running: int) -> Iterator[str]:
         levels, limit = self._device.levels(model.kernels.dtype)
         if limit and self._device.is_gpu:
             yield f"The fastest level here is {levels[0]}: {limit}."
         yield from model.notes()
+        yield from self._tower_notes
         if self._level_of(model) != self._level and model.attention:
             yield f"It runs without CUDA graphs: {model.no_graphs_reason}."
         if not model.supports_prefix_cache:

@@ -346,6 +346,7 @@ def _attend(value_bytes: int) -> Any:
         gated: int,
         remaining: Address,
         leads: Address,
+        sees_ahead: Address,
         scale: float,
         window: int,
         softcap: float,
@@ -376,6 +377,7 @@ def _attend(value_bytes: int) -> Any:
                 write_float(states, 2 * row + 1, np.float32(1 if sinks else 0))
             start = max(0, position + base // share + 1 - reach)
             stop = position + (base + rows - 1) // share + 1
+            stop += read_int32(sees_ahead, token + stop - 1 - position) if sees_ahead else 0
             query_rows, sum_rows = (queries, row_bytes, rows), (sums, row_bytes, rows)
             score_rows = scores, score_bytes, rows
             while start < stop:
@@ -387,12 +389,13 @@ def _attend(value_bytes: int) -> Any:
                 else:
                     score_small(cache, query_rows, score_rows, start, end, size)
                 for row in range(rows):
-                    own, last = scores + row * score_bytes, position + (base + row) // share
+                    own, at = scores + row * score_bytes, position + (base + row) // share
+                    last = at + (read_int32(sees_ahead, token + at - position) if sees_ahead else 0)
                     if value_bytes == 1:
                         _apply_scales(own, cache, start, end, BLOCK_SIZE * padded)
                     first = start - start % LANES
                     fade = _softmax_segment(
-                        own, first, end, last + 1 - reach, last, softcap, states + 8 * row
+                        own, first, end, at + 1 - reach, last, softcap, states + 8 * row
                     )
                     scale_row(padded, fade, (sums + row * row_bytes, sums + row * row_bytes))
                     if value_bytes == 1:
@@ -428,6 +431,7 @@ def attend(
     """`how` is the scale, the window, the softcap and the sinks."""
     kv_heads, size = cache.shape[2], qkv.shape[2]
     out = program.empty(len(qkv), layout.heads(qkv.shape[1], kv_heads) * size, torch.float32)
-    arguments = *_geometry(qkv, cache, batch, layout), batch.remaining, batch.leads, *how, out
+    columns = batch.remaining, batch.leads, batch.ahead
+    arguments = *_geometry(qkv, cache, batch, layout), *columns, *how, out
     program.launch(_attend(cache.itemsize), *arguments, tasks_a_row=kv_heads)
     return out.view(len(qkv), -1, size)

@@ -165,9 +165,10 @@ def _plan(
         end, rows = position + length, slice(row, row + length)
         seen = torch.arange(max(0, position + 1 - (window or end)), end, device=device)
         mask: Tensor = causal_lower_right(length, len(seen))
-        if needs_scores or (window and end > window):
+        if needs_scores or (window and end > window) or batch.ahead is not None:
             age = batch.positions[rows, None] - seen
-            mask = (age >= 0) & (age < (window or end))
+            least = 0 if batch.ahead is None else -batch.ahead[rows, None]
+            mask = (age >= least) & (age < (window or end))
         slots = _slots(batch, slice(row, row + 1), seen[None], kv_heads)
         yield _Group(True, 1, rows, slots.flatten(), mask)
     for similar in _of_similar_length([span for span in spans if span.length == 1]):

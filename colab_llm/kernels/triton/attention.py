@@ -291,7 +291,7 @@ def attend(
         raise ValueError(f"the attention kernel needs a head size divisible by 8, not {size}")
     heads = layout.heads(width, kv_heads)
     out = qkv.new_empty(m, heads, size)
-    if m > DECODE_KERNEL_TOKENS:
+    if m > DECODE_KERNEL_TOKENS or batch.ahead is not None:
         m = next((span.row for span in batch.spans if span.length > 1), m)
         attend_spans(out, qkv, cache, batch, batch.spans[m:], scale, window, softcap, sinks, layout)
     if m:
