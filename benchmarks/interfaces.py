@@ -22,7 +22,7 @@ SAMPLING = {"temperature": 1, "top_p": 1, "top_k": 0, "typical": 1, "repetition_
 WORK = SAMPLING | {"max_tokens": TOKENS, "stream": True, "ignore_eos": True}
 
 
-def _compare(rounds, runs):
+def compare(rounds, runs):
     """The first of `runs` is the yardstick. They take turns, so that drift is shared."""
     seconds = {name: [] for name in runs}
     for _ in range(rounds + 1):  # the first warms up
@@ -80,18 +80,22 @@ def _scoring(root, text):
     return dict(zip(names, runs, strict=True))
 
 
-def _embedding(root):
-    """Chat has no such work, so the yardstick is the bare model."""
+def bare_embedding(texts):
     tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
-    texts = [prompt_of(100)[0]["content"] for _ in range(64)]
 
     @torch.inference_mode()
     def bare():
         model(**tokenizer(texts, padding=True, return_tensors="pt")).last_hidden_state.mean(1)
 
+    return bare
+
+
+def _embedding(root):
+    """Chat has no such work, so the yardstick is the bare model."""
+    texts = [prompt_of(100)[0]["content"] for _ in range(64)]
     served = partial(root.record, "/v1/embeddings", {"input": texts, "encoding_format": "base64"})
     return {
-        f"transformers in this process, {len(texts)} texts embedded": bare,
+        f"transformers in this process, {len(texts)} texts embedded": bare_embedding(texts),
         "Embeddings": served,
     }
 
@@ -101,9 +105,9 @@ def interfaces(rounds=5):
     text = partial(template, tokenize=False, add_generation_prompt=True)
     with running(colab_llm(SMOL, "--quantize", "4bit", "--embedding-model", EMBEDDER)) as server:
         server.wait()
-        _compare(rounds, _generating(server.root, text))
-        _compare(rounds, _scoring(server.root, text))
-        _compare(rounds, _embedding(server.root))
+        compare(rounds, _generating(server.root, text))
+        compare(rounds, _scoring(server.root, text))
+        compare(rounds, _embedding(server.root))
 
 
 if __name__ == "__main__":

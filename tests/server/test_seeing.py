@@ -1,6 +1,5 @@
 """A real model that sees, from the client's SDK to transformers' own answer."""
 
-
 import openai
 import PIL.Image
 import PIL.ImageDraw

@@ -71,7 +71,9 @@ def test_no_formula_gets_a_link_a_style_or_a_size_of_its_own(latex):
         assert "99" not in str(attributes)
 
 
-@pytest.mark.parametrize("latex", ["x" * 2001, "{" * 900 + "}" * 900, r"\def\a{\a\a}\a", r"\sideset{a}{b}{c}"])
+@pytest.mark.parametrize(
+    "latex", ["x" * 2001, "{" * 900 + "}" * 900, r"\def\a{\a\a}\a", r"\sideset{a}{b}{c}"]
+)
 def test_a_formula_past_the_limits_is_left_as_text(latex):
     assert to_mathml(latex) is None
 

@@ -13,6 +13,7 @@ import pytest
 
 from colab_llm import serve
 from colab_llm.errors import EngineError
+from tests.api.fields.test_images import URL, part, user
 from tests.backends.launchers import tiny_gguf
 from tests.backends.launchers.tiny_gguf import ANSWER, CONTEXT, GREETING, ID, LOGPROBS
 from tests.clients import wait_for
@@ -289,6 +290,25 @@ def test_a_repo_of_split_files_is_recognised_and_the_child_ends_with_the_server(
         assert len(hub.downloads) == 2
         command.end(9)
     hub.go_away()
+
+
+def test_a_projector_beside_the_model_lets_it_see(tmp_path):
+    tiny_gguf.write(tmp_path / "tiny-Q4_0.gguf")
+    tiny_gguf.write_projector(tmp_path / "mmproj-F16.gguf")
+    with (
+        serve(tmp_path, port=0, quiet=True, engine_args=ONE_THREAD) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.api_key) as sdk,
+    ):
+        assert sdk.models.list().data[0].sees
+        one, two, three = (
+            sdk.chat.completions.create(
+                model="any", messages=[user(*[part(URL)] * count, "Hi")], temperature=0
+            )
+            for count in (1, 2, 3)
+        )
+    assert one.choices[0].message.content == ANSWER
+    counts = [each.usage.prompt_tokens for each in (one, two, three)]
+    assert counts[2] - counts[1] == counts[1] - counts[0] >= 4
 
 
 def test_a_killed_server_leaves_no_llama_server_tunnel_or_embedder(tmp_path):

@@ -82,8 +82,33 @@ def write(path, template=TEMPLATE, split=False):
     tensors["blk.0.ffn_down"] = np.zeros((WIDTH, 32))
     for name, tensor in tensors.items():
         writer.add_tensor(f"{name}.weight", np.ascontiguousarray(tensor, np.float32))
+    return _finished(writer, path)
+
+
+def _finished(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def write_projector(path):
+    """A vision tower of Gemma 3's kind, which makes four tokens of any image."""
+    writer, hidden = gguf.GGUFWriter(path, "clip"), 32
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.projector_type", "gemma3")
+    sizes = {"image_size": 32, "patch_size": 4, "embedding_length": hidden, "block_count": 1}
+    sizes |= {"feed_forward_length": 64, "projection_dim": WIDTH, "attention.head_count": 2}
+    for name, size in sizes.items():
+        writer.add_uint32(f"clip.vision.{name}", size)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    for name in ("image_mean", "image_std"):
+        writer.add_array(f"clip.vision.{name}", [0.5] * 3)
+    shapes = {"v.patch_embd": (hidden, 3, 4, 4), "v.position_embd": (64, hidden)}
+    shapes |= {f"v.blk.0.attn_{name}": (hidden, hidden) for name in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (64, hidden), "v.blk.0.ffn_down": (hidden, 64)}
+    shapes |= dict.fromkeys(("v.blk.0.ln1", "v.blk.0.ln2", "mm.soft_emb_norm"), (hidden,))
+    for name, shape in (shapes | {"mm.input_projection": (hidden, WIDTH)}).items():
+        writer.add_tensor(f"{name}.weight", np.full(shape, 0.01, np.float32))
+    return _finished(writer, path)
