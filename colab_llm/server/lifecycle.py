@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import gc
 import logging
+import os
 import socket
 import threading
 import time
@@ -14,6 +15,8 @@ from datetime import timedelta
 from os import PathLike, fspath
 from secrets import token_urlsafe
 from typing import Self
+
+from huggingface_hub import constants as hub
 
 from colab_llm.api.app import create_http_server
 from colab_llm.api.service import Service
@@ -201,7 +204,9 @@ class Server:
         settings = self._settings
         if settings.port not in running:
             listen(settings.host, settings.port).close()
-        if settings.repo_id and not settings.upstream:
+        # This process read HF_ENDPOINT on import, and the engine's will read it anew.
+        is_same_hub = os.environ.get("HF_ENDPOINT", hub.ENDPOINT).rstrip("/") == hub.ENDPOINT
+        if settings.repo_id and not settings.upstream and is_same_hub:
             list_model(settings.of_the_model, self._hub_token)
 
     @contextlib.contextmanager
