@@ -101,6 +101,19 @@ class KernelBackend(ABC):
     def rms_norms(self, x: Tensor, weights: Tensor, eps: float) -> Sequence[Tensor]:
         return [self.rms_norm(x, weight, eps) for weight in weights]
 
+    def rms_norm_of_sum(
+        self,
+        first: Tensor,
+        second: Tensor,
+        weights: Tensor,
+        eps: float,
+        residual: Tensor,
+        scale: float,
+    ) -> Tensor:
+        """`rms_norm` of the sum of two others. `weights` has theirs, and then its own."""
+        total = self.rms_norm(second, weights[1], eps, self.rms_norm(first, weights[0], eps))
+        return self.rms_norm(total, weights[2], eps, residual, scale)
+
     @abstractmethod
     def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
         """All are float32 [T, size], and the rows of `factor` may lie apart."""

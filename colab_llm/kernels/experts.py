@@ -41,6 +41,12 @@ class ExpertLayer(nn.Module):
         """
         raise NotImplementedError
 
+    def mix_wide(
+        self, x: Tensor, logits: Tensor, residual: Tensor | None, shared: Tensor | None = None
+    ) -> Tensor:
+        """The same, where the experts' inner values might overflow float16."""
+        return self.mix(x.float(), logits, residual, shared)
+
     def shapes(self, wide: bool = False) -> Iterator[Shape]:
         """What it asks of kernels that have a self-test."""
         raise NotImplementedError

@@ -37,6 +37,10 @@ class Linear(nn.Module):
         """What it asks of kernels that have a self-test."""
         return iter(())
 
+    def widening_shapes(self, residual: bool = False) -> Iterator[LinearShape]:
+        """The same for `project_wide`."""
+        return self.shapes(residual, wide=True)
+
     def forward(self, x: Tensor) -> Tensor:
         """For transformers' own modules, which pass any leading axes."""
         y = self.project(x.reshape(-1, x.shape[-1]))
@@ -48,6 +52,10 @@ class Linear(nn.Module):
         if self.activation:
             y = self.activation(*y.chunk(2, 1))
         return y if residual is None else residual + y
+
+    def project_wide(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """From float16 to a float32 result, which may be past float16's range."""
+        return self.project(x.float(), residual)
 
     def _affine(self, x: Tensor) -> Tensor:
         y = self._matmul(x)

@@ -17,7 +17,7 @@ from colab_llm.kernels.batch import Batch, pack
 from colab_llm.kernels.blocks import BLOCK_SIZE, NULL_BLOCK, Chunk, blocks_for
 from colab_llm.kernels.experts import Expert, Routing
 from colab_llm.kernels.linear import JoinedLinear, Projection, Weight
-from colab_llm.kernels.quantized import E4M3_LEVELS, WIDTHS, QuantizedWeight, Run
+from colab_llm.kernels.quantized import E4M3_LEVELS, FP4_LEVELS, WIDTHS, QuantizedWeight, Run
 from colab_llm.kernels.recurrent import DeltaWeights
 from colab_llm.kernels.reference.attention import split_queries
 from colab_llm.kernels.reference.backend import EXACT
@@ -83,6 +83,8 @@ def check_norm(shape: NormShape, kernels: KernelBackend, device: torch.device) -
     weights = torch.randn(shape.copies, shape.size, device=device).to(shape.dtype)
 
     def run(backend: KernelBackend) -> Tensor:
+        if shape.of_sum:
+            return backend.rms_norm_of_sum(x, x.flip(0), weights, 1e-5, residual, 0.5)
         if shape.residual:
             return backend.rms_norm(x, weights[0], 1e-5, residual, 0.5)
         return torch.stack(list(backend.rms_norms(x, weights, 1e-5)))
@@ -101,19 +103,23 @@ def check_experts(
 ) -> None:
     randn, count = partial(torch.randn, device=device), min(shape.count, shape.top_k + 2)
 
-    def projection(form: WeightFormat) -> Projection:
-        return Projection(random_weight(form, device), randn(form.n).to(kernels.dtype) / 4)
+    def projection(form: WeightFormat, permuted: bool = False) -> Projection:
+        order = torch.randperm(form.k, device=device).int() if permuted else None
+        return Projection(random_weight(form, device, order), randn(form.n).to(kernels.dtype) / 4)
 
     experts = [
-        Expert([*map(projection, shape.gate_up)], projection(shape.down)) for _ in range(count)
+        Expert([projection(form, shape.permuted) for form in shape.gate_up], projection(shape.down))
+        for _ in range(count)
     ]
     routing = Routing(shape.top_k, True, shape.sigmoid, randn(count) / 100, randn(count).abs() + 1)
     ours, reference = (x.experts(experts, shape.activation, routing) for x in (kernels, EXACT))
-    x = randn(max(token_counts), shape.down.n).to(torch.float32 if shape.wide else kernels.dtype)
-    logits, residual = randn(len(x), count).to(kernels.dtype), randn(x.shape)
+    x = randn(max(token_counts), shape.down.n).to(kernels.dtype)
+    # No two logits are close, so that rounding cannot change a choice.
+    logits = (randn(len(x), count).argsort(1) * (2 / count) - 1).to(kernels.dtype)
+    residual, mix = randn(x.shape), ours.mix_wide if shape.wide else ours.mix
     want = reference.mix(x.float(), logits, residual)
     for tokens in token_counts:
-        got = ours.mix(x[:tokens], logits[:tokens], residual[:tokens])
+        got = mix(x[:tokens], logits[:tokens], residual[:tokens])
         require_agreement("the experts' kernels", got, want[:tokens], 2 * TOLERANCE)
 
 
@@ -172,7 +178,8 @@ def check_linear(
     want = want if residual is None else want + residual
     for tokens in token_counts:
         given = x[:tokens].float() if shape.wide else x[:tokens]
-        got = ours.project(given, None if residual is None else residual[:tokens])
+        project = ours.project_wide if shape.widens else ours.project
+        got = project(given, None if residual is None else residual[:tokens])
         require_agreement("the quantized matmul", got, want[:tokens])
 
 
@@ -199,6 +206,9 @@ def random_weight(
     runs = (Run(bits, k),) if bits else tuple(mixed)
     codes = torch.cat([randint(1 << run.bits, (n, run.inputs)) for run in runs], 1)
     levels = {"levels": tuple(torch.randn(16).tolist()), "e4m3": E4M3_LEVELS}.get(form.kind)
+    if form.kind == "mxfp4":
+        scale = (scales(n, -(-k // group)) / k**0.5 / 3).log2().round().exp2()
+        return QuantizedWeight(codes, 4, group, scale.half(), None, FP4_LEVELS, permutation)
     if form.kind == "e4m3":
         codes[codes & 127 == 127] = 0  # not a number
     widths = torch.cat([torch.full((run.inputs,), run.bits, device=device) for run in runs])

@@ -14,7 +14,10 @@ from colab_llm.kernels.trellis import Codebook, Trellis
 PlainKind = Literal["float16", "bfloat16", "float32"]
 PLAIN_KINDS: dict[torch.dtype, PlainKind] = {getattr(torch, x): x for x in get_args(PlainKind)}
 # A "tagged" scale has its zero point in its own lowest four bits.
-Kind = Literal["symmetric", "asymmetric", "tagged", "levels", "e4m3"] | Codebook | PlainKind
+# "mxfp4" is the "levels" of e2m1 with a byte a scale, for kernels that have a decoder for it.
+Kind = (
+    Literal["symmetric", "asymmetric", "tagged", "levels", "mxfp4", "e4m3"] | Codebook | PlainKind
+)
 
 
 class Activation(NamedTuple):
@@ -74,6 +77,7 @@ class LinearShape:
     activation: Activation | None = None  # it is a gated MLP's first matrix
     residual: bool = False
     wide: bool = False  # it is given float32
+    widens: bool = False  # it gives float32 for float16
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,8 @@ class ExpertsShape:
     count: int
     top_k: int
     sigmoid: bool = False
-    wide: bool = False  # it is given float32
+    wide: bool = False  # its inner values are float32
+    permuted: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class NormShape:
     dtype: torch.dtype
     residual: bool = False
     copies: int = 1
+    of_sum: bool = False  # of two other norms
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,8 @@ def assert_layer(weights, level, tokens, gated=False, extras=True, size=1):
         ("symmetric", 16, 608, 0, 0, True),  # all six widths, ending in the middle of steps
         ("tagged", 16, 128, 4, 32),
         ("levels", 16, 128, 4, 64),
+        ("mxfp4", 40, 160, 4, 32),
+        ("float16", 32, 192, 16),
         ("e4m3", 16, 192, 8, 128),
         ("asymmetric", 16, 60, 4, 20),  # only the plain matmul takes these groups
     ],

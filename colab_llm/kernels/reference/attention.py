@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch, Span
@@ -93,8 +93,7 @@ def attend_spans(
 ) -> None:
     kv_heads, (_, heads, size) = cache.shape[2], out.shape
     all_queries, gates = split_queries(qkv, kv_heads, layout)
-    needs_scores = bool(softcap) or sinks is not None
-    alike = (kv_heads, window, needs_scores, out.dtype)
+    alike = (kv_heads, window, bool(softcap), sinks is not None, out.dtype)
     if alike not in batch.memo:
         batch.memo[alike] = list(_plan(batch, spans, *alike))
     rows = cache.flatten(0, 3)
@@ -106,15 +105,34 @@ def attend_spans(
             # On a T4 `enable_gqa` falls to the math kernel, so the heads that share keys pose as a
             # batch. As heads, their stride of 0 would make the efficient kernel misread a mask.
             queries = queries.transpose(0, 2)
-        if needs_scores:
-            own = None if sinks is None else sinks.view(1, kv_heads, -1, 1)
-            own = own.transpose(0, 2) if own is not None and group.is_chunk else own
-            result = _by_scores(queries, keys, values, group.mask, scale, softcap, own)
+        if sinks is not None:
+            own = sinks.view(1, kv_heads, -1, 1) / scale
+            own = own.transpose(0, 2) if group.is_chunk else own
+            queries, keys, values = _with_sink(queries, keys, values, own)
+        if softcap:
+            result = _by_scores(
+                queries, keys, values, group.mask, scale, softcap, sinks is not None
+            )
         else:
             keys, values = (each.expand(len(queries), -1, -1, -1) for each in (keys, values))
             result = scaled_dot_product_attention(queries, keys, values, group.mask, scale=scale)
-        result = (result.transpose(0, 2) if group.is_chunk else result).flatten(1, 2)
+        result = (result.transpose(0, 2) if group.is_chunk else result)[..., :size].flatten(1, 2)
         out[group.rows] = result if gates is None else result * gates[group.rows].sigmoid()
+
+
+def _with_sink(
+    queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With a first key of no value, whose product with a query is that head's sink.
+
+    They meet in a new dimension. A mask could do it too, but would hold every head's scores.
+    """
+    size = queries.shape[3]
+    queries = pad(queries, (0, 8))  # SDPA's fast kernels take multiples of 8
+    keys, values = pad(keys, (0, 8, 1, 0)), pad(values, (0, 8, 1, 0))
+    queries[..., size : size + 1] = sinks
+    keys[:, :, 0, size] = 1
+    return queries, keys, values
 
 
 def _by_scores(
@@ -123,21 +141,18 @@ def _by_scores(
     values: Tensor,
     mask: Tensor,
     scale: float,
-    softcap: float | None,
-    sinks: Tensor | None,
+    softcap: float,
+    has_sink: bool,
 ) -> Tensor:
-    """Attention with a softcap or sinks, which SDPA cannot do."""
+    """Attention with a softcap, which SDPA cannot do."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -torch.inf)
     pieces = []
     masks = mask.expand(*queries.shape[:3], -1).split(SCORED_QUERIES, 2)
     for piece, hidden in zip(queries.split(SCORED_QUERIES, 2), masks, strict=True):
-        scores = ((piece * (scale / (softcap or 1))) @ keys.mT).float()  # float16 holds these
-        scores = (scores.tanh_().mul_(softcap) if softcap else scores).add_(hidden)
-        attended = scores.softmax(3).to(values.dtype) @ values
-        if sinks is not None:
-            attended *= (scores.logsumexp(3, keepdim=True) - sinks).sigmoid()
-        pieces.append(attended)
+        scores = ((piece * (scale / softcap)) @ keys.mT).float()  # float16 holds these
+        scores[..., int(has_sink) :].tanh_()
+        pieces.append(scores.mul_(softcap).add_(hidden).softmax(3).to(values.dtype) @ values)
     return torch.cat(pieces, 2)
 
 
@@ -158,17 +173,18 @@ def _plan(
     kv_heads: int,
     window: int | None,
     needs_scores: bool,
+    has_sink: bool,
     dtype: torch.dtype,
 ) -> Iterator[_Group]:
     device = batch.blocks.device
     for row, length, position, *_ in (span for span in spans if span.length > 1):
         end, rows = position + length, slice(row, row + length)
         seen = torch.arange(max(0, position + 1 - (window or end)), end, device=device)
-        mask: Tensor = causal_lower_right(length, len(seen))
+        mask: Tensor = causal_lower_right(length, has_sink + len(seen))
         if needs_scores or (window and end > window) or batch.ahead is not None:
             age = batch.positions[rows, None] - seen
             least = 0 if batch.ahead is None else -batch.ahead[rows, None]
-            mask = (age >= least) & (age < (window or end))
+            mask = pad((age >= least) & (age < (window or end)), (int(has_sink), 0), value=True)
         slots = _slots(batch, slice(row, row + 1), seen[None], kv_heads)
         yield _Group(True, 1, rows, slots.flatten(), mask)
     for similar in _of_similar_length([span for span in spans if span.length == 1]):
@@ -180,7 +196,9 @@ def _plan(
         seen = batch.positions[picked, None] - age
         # Padding repeats a real key: an unwritten slot may hold NaN, which no mask removes.
         slots = _slots(batch, picked, seen.clamp(min=0), kv_heads)
-        padding = torch.where(seen < 0, -torch.inf, 0).to(dtype)[:, None, None]
+        padding = pad(torch.where(seen < 0, -torch.inf, 0), (int(has_sink), 0)).to(dtype)[
+            :, None, None
+        ]
         yield _Group(False, len(similar), picked, slots.flatten(), padding)
 
 

@@ -12,6 +12,8 @@ from colab_llm.kernels.triton.ptx import load_words, logic, low_float, op2, op3
 AND_OR, AND_XOR = tl.constexpr("0xea"), tl.constexpr("0x6a")  # (a & b) | c and (a & b) ^ c
 BOTH = tl.constexpr(0x10001)  # a factor that puts 16 bits in both halves of a word
 LOWS, HIGHS = tl.constexpr(0x5410), tl.constexpr(0x7632)  # for prmt: those halves of two words
+# The high bytes of the eight sizes of e2m1 as float16, divided by `tiles.MXFP4_SHIFT`.
+FP4_LOW, FP4_HIGH = tl.constexpr(0x1E1C1800), tl.constexpr(0x26242220)
 INCREMENT = tl.constexpr(trellis.INCREMENT)
 INST3, MCG, MUL1 = (tl.constexpr(trellis.MULTIPLIERS[name]) for name in ("3inst", "mcg", "mul1"))
 
@@ -140,6 +142,55 @@ def _look_up(word: tl.tensor, table: tl.tensor) -> tl.tuple:
         pairs += (op3("prmt.b32", *found, 0x5140), op3("prmt.b32", *found, 0x7362))
         within, which = within >> 16, which >> 16
     return pairs
+
+
+@triton.jit
+def decode_mxfp4(
+    step: tl.tensor,
+    GROUPS: tl.tensor,
+    TABLE: tl.tensor,
+    tile: tl.tensor,
+    k: tl.tensor,
+    lane: tl.tensor,
+    KIND: tl.constexpr,
+    WORDS: tl.constexpr,
+    K: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """A value and a scale are each the high byte of a float16, whose low byte is 0."""
+    words = load_words(step + lane * 4, 4)
+    scales = load_words(GROUPS + ((tile * (K >> 6) + (k >> 6)) * 8 + lane // 4) * 2, 1)[0]
+    pairs: tl.tuple = ()
+    for i in tl.static_range(4):
+        scale = op3("prmt.b32", scales, 0, 0x0404 + 0x1010 * i)
+        sizes, signs = words[i] & 0x77777777, words[i]
+        for _ in tl.static_range(2):
+            four = logic(signs, 0x80808080, op3("prmt.b32", FP4_LOW, FP4_HIGH, sizes), AND_OR)
+            pairs += (op2("mul.rn.f16x2", op3("prmt.b32", four, 0, 0x1404), scale),)
+            pairs += (op2("mul.rn.f16x2", op3("prmt.b32", four, 0, 0x3424), scale),)
+            sizes, signs = sizes >> 16, signs << 4
+    return pairs, (1.0, 1.0)
+
+
+@triton.jit
+def decode_plain(
+    step: tl.tensor,
+    GROUPS: tl.tensor,
+    TABLE: tl.tensor,
+    tile: tl.tensor,
+    k: tl.tensor,
+    lane: tl.tensor,
+    KIND: tl.constexpr,
+    WORDS: tl.constexpr,
+    K: tl.tensor,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """The tile starts 8 words an input before `step`, and holds 16 whole rows."""
+    upper = step + (lane // 4 * (K >> 1) + (k >> 1) - 8 * k + lane % 4 * 4)
+    pairs: tl.tuple = ()
+    for i in tl.static_range(4):
+        pairs += load_words(upper + (i % 2 * 4 * K + i // 2 * 16), 4)
+    return pairs, (1.0, 1.0)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from colab_llm.kernels.triton.decoders import hash_state
+from colab_llm.kernels.triton.decoders import FP4_HIGH, FP4_LOW, hash_state
 from colab_llm.kernels.triton.matmul import WIDTHS
 from colab_llm.kernels.triton.tiles import STEP, Tiles
 
@@ -13,6 +13,8 @@ from colab_llm.kernels.triton.tiles import STEP, Tiles
 def dequantize(weight: Tiles) -> Tensor:
     """[N, K] with their padding, for the same x as the matmul takes."""
     form, words = weight.form, weight.words
+    if weight.is_plain:
+        return words.view(torch.float16).view(weight.rows, -1)
     dense = words.new_empty(weight.rows, weight.steps * STEP, dtype=torch.float16)
     _dequantize[weight.steps, len(words)](
         *(words, weight.groups, weight.table, dense, weight.steps),
@@ -39,6 +41,8 @@ def _dequantize(
     k = step * 64 + tl.arange(0, 8)[None, :, None] * 8
     if GROUPS is None:
         tl.store(Y, _trellis(W + (tile * steps + step) * WORDS, KIND, WORDS // 4))
+    elif KIND == "mxfp4":
+        tl.store(Y, _mxfp4(W + (tile * steps + step) * WORDS, GROUPS + (tile * steps + step) * 16))
     elif WORDS:
         group = tile * tl.cdiv(steps * 64, GROUP) + k // GROUP
         at = W + (tile * steps + step) * WORDS
@@ -108,6 +112,16 @@ def _codes(
             zero = scale & 15 if KIND == "tagged" else tl.load(at + 2)
         value = _as_half(code | 0x6400) - _as_half(zero | 0x6400)
     return tl.reshape(value * _as_half(scale), (16, 64))
+
+
+@triton.jit
+def _mxfp4(step: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    row, lane, pair, i = _indices()
+    word = tl.load(step + lane * 4 + pair // 4)
+    size, sign = word >> 4 * i & 7, word >> i % 4 * 8 + 7 - i // 4 * 4 & 1
+    high = tl.where(size < 4, FP4_LOW, FP4_HIGH) >> size % 4 * 8 & 255
+    scale = tl.load(scales.to(tl.pointer_type(tl.uint8)) + row % 8 * 4 + pair // 4).to(tl.int32)
+    return tl.reshape(_as_half(sign << 15 | high << 8) * _as_half(scale << 8), (16, 64))
 
 
 @triton.jit

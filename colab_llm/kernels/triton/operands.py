@@ -1,5 +1,7 @@
 """The work on either side of a matmul, in one launch each."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -10,19 +12,32 @@ from colab_llm.kernels.shapes import Activation
 BLOCK = tl.constexpr(1024)
 
 
+class Owners(NamedTuple):
+    """For a stack of experts: each row's expert, and `Tiles.directory`. Else both are None."""
+
+    chosen: Tensor | None
+    directory: Tensor | None
+
+
 def prepare(
-    x: Tensor, width: int, permutation: Tensor | None, scales: Tensor | None, shrink: float
+    x: Tensor,
+    copies: int,
+    width: int,
+    permutations: Tensor | None,
+    scales: Tensor | None,
+    shrink: float,
+    owners: Owners,
 ) -> tuple[Tensor, Tensor | None]:
-    """x as a matmul takes it: permuted, padded and in float16, as [copies, T, width].
+    """x as a matmul takes it: permuted, padded and in float16, as [copies, rows, width].
 
     With EXL3's `scales`, [copies, width], each copy is scaled, rotated and shuffled for its rings.
     Float32 rows are divided by `shrink` times their largest value, and those divisors returned.
     """
-    copies = 1 if scales is None else len(scales)
-    out = x.new_empty(copies, len(x), width, dtype=torch.float16)
-    divisors = x.new_empty(len(x)) if x.dtype == torch.float32 else None
-    _prepare[len(x), triton.cdiv(width, BLOCK.value), copies](
-        x, permutation, scales, out, divisors, shrink, x.shape[1], width
+    rows = len(x) if owners.chosen is None else owners.chosen.numel()
+    out = x.new_empty(copies, rows, width, dtype=torch.float16)
+    divisors = x.new_empty(rows) if x.dtype == torch.float32 else None
+    _prepare[rows, triton.cdiv(width, BLOCK.value), copies](
+        x, permutations, scales, out, divisors, *owners, shrink, rows // len(x), x.shape[1], width
     )
     return out, divisors
 
@@ -36,6 +51,7 @@ def finish(
     residual: Tensor | None,
     activation: Activation | None,
     interleaved: bool,
+    owners: Owners,
 ) -> None:
     """Writes `residual + f(products * row_scale + bias)` to `y`, cut to the width of `y`.
 
@@ -43,7 +59,7 @@ def finish(
     their two halves, or over 8 and 8 in turn if `interleaved`.
     """
     _finish[len(y), triton.cdiv(y.shape[1], BLOCK.value)](
-        *(products, scale, row_scale, bias, residual, y),
+        *(products, scale, row_scale, bias, residual, y, *owners),
         *(products.shape[1], y.shape[1], activation and tuple(activation), interleaved),
     )
 
@@ -96,20 +112,29 @@ def _rotate(x: tl.tensor) -> tl.tensor:
     return tl.reshape(x, (BLOCK,)) * 128**-0.5
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["fanout"])
 def _prepare(
     X: tl.tensor,
-    PERMUTATION: tl.tensor,
+    PERMUTATIONS: tl.tensor,
     SCALES: tl.tensor,
     OUT: tl.tensor,
     DIVISORS: tl.tensor,
+    CHOSEN: tl.tensor,
+    DIRECTORY: tl.tensor,
     shrink: tl.tensor,
+    fanout: tl.tensor,  # rows that are made of each row of x
     K: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    token, copy = tl.program_id(0), tl.program_id(2)
+    row, copy = tl.program_id(0), tl.program_id(2)
+    token, own = row // fanout, copy
+    if CHOSEN is not None:
+        place = tl.load(DIRECTORY + 4 * tl.load(CHOSEN + row))
+        if place < 0:
+            return
+        own += place * tl.num_programs(2)
     k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source = k if PERMUTATION is None else tl.load(PERMUTATION + k, k < K, 0)
+    source = k if PERMUTATIONS is None else tl.load(PERMUTATIONS + own * K + k, k < K, 0)
     x = tl.load(X + token * K + source, k < K, 0).to(tl.float32)
     if DIVISORS is not None:
         peak = tl.full((BLOCK,), 1e-20, tl.float32)
@@ -117,12 +142,12 @@ def _prepare(
             at = start + tl.arange(0, BLOCK)
             peak = tl.maximum(peak, tl.abs(tl.load(X + token * K + at, at < K, 0)))
         divisor = tl.max(peak) * shrink
-        tl.store(DIVISORS + token, divisor)
+        tl.store(DIVISORS + row, divisor)
         x /= divisor
     if SCALES is not None:
-        x = _rotate(x * tl.load(SCALES + copy * WIDTH + k, k < WIDTH, 0))
+        x = _rotate(x * tl.load(SCALES + own * WIDTH + k, k < WIDTH, 0))
         k = k // 32 * 32 + k % 8 // 2 * 8 + k % 32 // 8 * 2 + k % 2
-    tl.store(OUT + (copy * tl.num_programs(0) + token) * WIDTH + k, x, k < WIDTH)
+    tl.store(OUT + (copy * tl.num_programs(0) + row) * WIDTH + k, x, k < WIDTH)
 
 
 @triton.jit
@@ -133,6 +158,8 @@ def _finish(
     BIAS: tl.tensor,
     RESIDUAL: tl.tensor,
     Y: tl.tensor,
+    CHOSEN: tl.tensor,
+    DIRECTORY: tl.tensor,
     WIDTH: tl.tensor,
     N: tl.tensor,
     ACTIVATION: tl.constexpr,
@@ -140,16 +167,21 @@ def _finish(
 ) -> None:
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     GATED: tl.constexpr = ACTIVATION is not None
+    place = 0
+    if CHOSEN is not None:
+        place = tl.load(DIRECTORY + 4 * tl.load(CHOSEN + token))
+        if place < 0:
+            return
     sides: tl.tuple = ()
     for side in tl.static_range(2 if GATED else 1):
         at = (n // 8 * 2 + side) * 8 + n % 8 if INTERLEAVED else n + side * (WIDTH // 2)
         value = tl.load(PRODUCTS + token * WIDTH + at, at < WIDTH, 0).to(tl.float32)
         if SCALE is not None:
-            value = _rotate(value) * tl.load(SCALE + at, at < WIDTH, 0)
+            value = _rotate(value) * tl.load(SCALE + place * WIDTH + at, at < WIDTH, 0)
         if ROW_SCALE is not None:
             value *= tl.load(ROW_SCALE + token)
         if BIAS is not None:
-            value += tl.load(BIAS + side * N + n, n < N, 0)
+            value += tl.load(BIAS + (place * (2 if GATED else 1) + side) * N + n, n < N, 0)
         sides += (value,)
     y = activate(sides[0], sides[1], ACTIVATION) if GATED else sides[0]
     if RESIDUAL is not None:

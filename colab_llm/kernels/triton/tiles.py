@@ -2,7 +2,7 @@
 
 A tile is 16 outputs, and a step 64 inputs of a tile. In a step, lane `4 * row + quarter` has 16
 pairs of weights: pair `8 * half + 4 * lower + i` is for output `row + 8 * lower` and the two
-inputs from `32 * half + 8 * quarter + 2 * i`.
+inputs from `32 * half + 8 * quarter + 2 * i`. Plain weights stay in rows, which cuBLAS reads too.
 """
 
 import math
@@ -13,11 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from colab_llm.kernels.quantized import WIDTHS, QuantizedWeight, Run, join_fields, split_planes
+from colab_llm.kernels.linear import Weight
+from colab_llm.kernels.quantized import (
+    FP4_LEVELS,
+    WIDTHS,
+    QuantizedWeight,
+    Run,
+    join_fields,
+    split_planes,
+)
 from colab_llm.kernels.shapes import Kind, WeightFormat, kind_of
 from colab_llm.kernels.trellis import Trellis
 
 STEP = 64
+MXFP4_SHIFT = 256  # a scale times this is a float16 with a low byte of 0, from 2^-24 to 2^7
 PACKED_ROWS = 1 << 14  # at a time: packing takes a few bytes a weight, and a head has a billion
 
 
@@ -25,31 +34,52 @@ PACKED_ROWS = 1 << 14  # at a time: packing takes a few bytes a weight, and a he
 class Tiles:
     form: WeightFormat
     words: Tensor  # int32 [tiles, steps * 32 * bits]
+    rows: int  # padding included
     steps: int
-    # int16 [tiles, G, 8 rows, the upper and lower float16 scale, and then their zeros if any]
+    # int16 [tiles, G, 8 rows, the upper and lower float16 scale, and then their zeros if any].
+    # MXFP4 has [tiles, steps, 8 rows, half], each the upper and lower scale in a byte.
     groups: Tensor | None = None
     # int32. For levels, their 16 low bytes and 16 high, twice. For mixed widths: log2 of the group,
     # G, the words in a tile, and for each of WIDTHS its first step, its steps and its first word.
     table: Tensor | None = None
+    # For a stack of experts, whose tensors above are all one flat buffer. int64 [experts, 4]: each
+    # one's place in the stack or -1, and where its words, groups and table start.
+    directory: Tensor | None = None
 
     @property
-    def rows(self) -> int:
-        """Padding included."""
-        return 16 * len(self.words)
+    def is_plain(self) -> bool:
+        return self.form.kind == "float16"
 
     def some(self, rows: slice) -> Self:
         tiles = slice(rows.start // 16, rows.stop // 16)
         groups = None if self.groups is None else self.groups[tiles]
-        return replace(self, words=self.words[tiles], groups=groups)
+        words = self.words[tiles]
+        return replace(self, words=words, rows=16 * len(words), groups=groups)
 
 
-def suits_tiles(weight: QuantizedWeight | Trellis) -> bool:
+def suits_tiles(weight: Weight) -> bool:
     """A lane's 8 neighbouring inputs must share a scale."""
-    return isinstance(weight, Trellis) or weight.group % 8 == 0 or weight.group >= weight.shape[1]
+    if not isinstance(weight, QuantizedWeight):
+        return True
+    return weight.group % 8 == 0 or weight.group >= weight.shape[1]
 
 
-def pack_tiles(weight: QuantizedWeight | Trellis) -> Tiles:
+def fills_tiles(n: int, k: int) -> bool:
+    """Whether a plain weight of this shape can be read where it lies."""
+    return n % 16 == k % STEP == 0
+
+
+def pack_tiles(weight: Weight) -> Tiles:
+    if isinstance(weight, Tensor):
+        return _pack_plain(weight)
     return _pack_codes(weight) if isinstance(weight, QuantizedWeight) else _pack_trellis(weight)
+
+
+def _pack_plain(weight: Tensor) -> Tiles:
+    n, k = weight.shape
+    whole = weight if fills_tiles(n, k) else pad(weight, (0, -k % STEP, 0, -n % 16))
+    words = whole.half().contiguous().view(torch.int32).view(len(whole) // 16, -1)
+    return Tiles(WeightFormat("float16", n, k, 16), words, len(whole), whole.shape[1] // STEP)
 
 
 def _pack_trellis(weight: Trellis) -> Tiles:
@@ -59,7 +89,8 @@ def _pack_trellis(weight: Trellis) -> Tiles:
     """
     tiles, rings, words = weight.rings.shape
     packed = weight.rings.view(tiles, -1, 4, words).transpose(2, 3).reshape(tiles, -1)
-    return Tiles(WeightFormat(weight.codebook, *weight.shape, words / 8), packed, rings // 4)
+    form = WeightFormat(weight.codebook, *weight.shape, words / 8)
+    return Tiles(form, packed, 16 * tiles, rings // 4)
 
 
 def _pack_codes(weight: QuantizedWeight) -> Tiles:
@@ -67,7 +98,8 @@ def _pack_codes(weight: QuantizedWeight) -> Tiles:
     steps = -(-k // STEP)
     if weight.group >= k:
         weight = replace(weight, group=steps * STEP)
-    kind, slices = kind_of(weight), []
+    kind: Kind = "mxfp4" if _is_mxfp4(weight) else kind_of(weight)
+    slices = []
     for start in range(0, n, PACKED_ROWS):
         codes, runs = _in_whole_steps(weight.rows(slice(start, start + PACKED_ROWS)))
         spans = zip(codes.split([run.inputs for run in runs], 1), runs, strict=True)
@@ -88,7 +120,17 @@ def _pack_codes(weight: QuantizedWeight) -> Tiles:
     columns += [] if weight.zero is None or kind == "tagged" else [weight.zero.short()]
     padding = (0, -(-steps * STEP // weight.group) - weight.scale.shape[1], 0, -n % 16)
     groups = pad(torch.stack(columns), padding).unflatten(1, (-1, 2, 8)).permute(1, 4, 3, 0, 2)
-    return Tiles(form, torch.cat(slices), steps, groups.contiguous(), table)
+    if kind == "mxfp4":
+        highs = ((groups.view(torch.float16) * MXFP4_SHIFT).view(torch.int16) >> 8).byte()
+        groups = highs.reshape(-1, steps, 2, 8, 2).transpose(2, 3).contiguous().view(torch.int16)
+    return Tiles(form, torch.cat(slices), n + -n % 16, steps, groups.contiguous(), table)
+
+
+def _is_mxfp4(weight: QuantizedWeight) -> bool:
+    if weight.levels != FP4_LEVELS or weight.group != 32:
+        return False
+    shifted = weight.scale.half() * MXFP4_SHIFT
+    return bool((shifted.isfinite() & (shifted.view(torch.int16) & 255 == 0)).all())
 
 
 def _in_whole_steps(weight: QuantizedWeight) -> tuple[Tensor, list[Run]]:
@@ -112,15 +154,18 @@ def _pack_run(codes: Tensor, bits: int, kind: Kind) -> Tensor:
 
     A pair lies in the two halves of a word, so that one mask frees a half2. Within a byte, the high
     plane's fields lie as far apart as the low one's, wrapping round, so that they share shifts.
-    Levels are looked up four at a time, so there the fields are simply in order.
+    Levels are looked up four at a time, so there the fields are simply in order. So are MXFP4's,
+    but for its signs, which lie where one mask or one shift puts them on top of four bytes.
     """
     tiles, planes = len(codes) // 16, []
+    if kind == "mxfp4":
+        codes = codes & 7 | (codes & 8).unflatten(1, (-1, 2, 4)).flip(2).mT.flatten(1)
     # To [tile, step, row, quarter, half, lower, i, which of the pair].
     codes = codes.unflatten(0, (-1, 2, 8)).unflatten(3, (-1, 2, 4, 4, 2))
     codes = codes.permute(0, 3, 2, 5, 4, 1, 6, 7)
     split = split_planes(codes, bits)
     for fields, width in split:
-        if kind == "levels":
+        if kind in ("levels", "mxfp4"):
             in_a_byte = fields.unbind(-1)
         else:
             pairs = fields.reshape(-1, 2, 8 // width, 2).transpose(1, 3).unbind(2)

@@ -59,19 +59,17 @@ class FusedLayer(nn.Module):
         normed = kernels.rms_norm(x, *norms["input"])
         ba = linears["ba"].project(normed) if "ba" in linears else None
         mixed = self.mixer(linears["qkv"].project(normed), ba, inputs)
-        mixed = mixed.float() if self.wide_mixer else mixed
+        out = linears["out"].project_wide if self.wide_mixer else linears["out"].project
         if "mixer_post" not in norms:
-            return linears["out"].project(mixed, residual=x)
-        return kernels.rms_norm(linears["out"].project(mixed), *norms["mixer_post"], x)
+            return out(mixed, x)
+        return kernels.rms_norm(out(mixed), *norms["mixer_post"], x)
 
     def _feed_forward(self, x: Tensor, scale: float) -> Tensor:
         kernels, norms = self._kernels, self._norms
         if self.spec.has_parallel_experts:
             for_dense, for_experts, for_router = kernels.rms_norms(x, *norms["mlp"])
-            dense = kernels.rms_norm(self._dense(for_dense), *norms["dense_post"])
-            mixed = self._experts(for_experts, for_router)
-            change = kernels.rms_norm(mixed, *norms["experts_post"], dense)
-            return kernels.rms_norm(change, *norms["mlp_post"], x, scale)
+            dense, mixed = self._dense(for_dense), self._experts(for_experts, for_router)
+            return kernels.rms_norm_of_sum(dense, mixed, *norms["mlp_post"], x, scale)
         normed = kernels.rms_norm(x, *norms["mlp"])
         if "mlp_post" in norms:
             return kernels.rms_norm(self._dense(normed), *norms["mlp_post"], x, scale)
@@ -82,7 +80,8 @@ class FusedLayer(nn.Module):
         return self._experts(normed, normed, x) if self.experts else x
 
     def _dense(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        inner = self._linears["gate_up"].project(x.float() if self.wide_mlp else x)
+        gate_up = self._linears["gate_up"]
+        inner = gate_up.project_wide(x) if self.wide_mlp else gate_up.project(x)
         return self._linears["down"].project(inner, residual)
 
     def _experts(
@@ -94,14 +93,18 @@ class FusedLayer(nn.Module):
     ) -> Tensor:
         assert self.experts
         logits = self._linears["router"].project(for_router)
-        return self.experts.mix(x.float() if self.wide_mlp else x, logits, residual, shared)
+        mix = self.experts.mix_wide if self.wide_mlp else self.experts.mix
+        return mix(x, logits, residual, shared)
 
     def linear_shapes(self) -> Iterator[Shape]:
-        wide = {"out": self.wide_mixer, "gate_up": self.wide_mlp, "down": self.wide_mlp}
-        wide |= {"per_layer_gate": True, "per_layer_out": True}
+        widens = {"out": self.wide_mixer, "gate_up": self.wide_mlp}
+        wide = {"down": self.wide_mlp, "per_layer_gate": True, "per_layer_out": True}
         residual = {role for role, linear in self.spec.linears if linear.residual}
         for role, linear in self._linears.items():
-            yield from linear.shapes(role in residual, wide.get(role, False))
+            if widens.get(role):
+                yield from linear.widening_shapes(role in residual)
+            else:
+                yield from linear.shapes(role in residual, wide.get(role, False))
         if self.experts:
             yield from self.experts.shapes(self.wide_mlp)
 
@@ -109,8 +112,10 @@ class FusedLayer(nn.Module):
         yield self.spec.mixer
         for role, (weight, _) in self._norms.items():
             copies = len(weight) if weight.dim() == 2 else 1
-            residual = role not in ("input", "mlp", "dense_post")
-            yield NormShape(weight.shape[-1], weight.dtype, residual, copies)
+            residual = role not in ("input", "mlp")
+            yield NormShape(
+                weight.shape[-1], weight.dtype, residual, copies, residual and copies > 1
+            )
         if "per_layer" in self._norms:
             yield GateShape(self.spec.activation)
 
@@ -168,8 +173,9 @@ def _read_norms(spec: LayerSpec, source: Source, dtype: torch.dtype) -> dict[str
     }
     after = {"mixer_post": spec.mixer_post_norm, "mlp_post": spec.mlp_post_norm}
     if spec.has_parallel_experts:
-        after["dense_post"] = "post_feedforward_layernorm_1"
-        after["experts_post"] = "post_feedforward_layernorm_2"
+        last = after.pop("mlp_post")
+        posts = [source.norm(f"{last}{suffix}") for suffix in ("_1", "_2", "")]
+        norms["mlp_post"] = posts[0]._replace(weight=torch.stack([each.weight for each in posts]))
         for_experts = source.norm("pre_feedforward_layernorm_2", dtype).weight
         for_router = source.tensor("router.scale") * len(for_experts) ** -0.5
         weights = torch.stack([norms["mlp"].weight, for_experts, for_router.to(dtype)])
