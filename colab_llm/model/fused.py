@@ -48,7 +48,7 @@ class FusedModel(Model):
     def no_graphs_reason(self) -> str | None:
         if any(layer.experts and layer.experts.waits_for_device for layer in self._fused):
             return "its experts are picked on the host"
-        return "its recurrent layers run a sequence at a time" if self.recurrent else None
+        return None
 
     def hidden_states(self, batch: Batch, cache: Cache) -> Tensor:
         return self._run_layers(cache, batch, self._inputs(batch))

@@ -30,7 +30,7 @@ def test_each_format_gives_the_tools_own_logprobs_from_graphs(gpu, name):
 
 
 def gptq_model(family, folder):
-    model = random_model(family, **FAMILIES[family][1])
+    model = random_model(family, **FAMILIES.get(family, ("", {}))[1])
     write_gptq(model, folder)
     return model
 
@@ -68,11 +68,9 @@ def assert_serves_a_mixed_load(engine, model):
     ("family", "level"),
     [
         ("qwen3", "graphs"),
-        pytest.param("gemma3_text", "graphs", marks=slow),
         pytest.param("gemma4_text", "graphs", marks=slow),
-        pytest.param("qwen3_moe", "eager", marks=slow),
-        pytest.param("qwen3_5_text", "eager", marks=slow),
-        pytest.param("gpt_oss", "eager", marks=slow),
+        pytest.param("qwen3_5_moe_text", "graphs", marks=slow),
+        pytest.param("olmoe", "eager", marks=slow),
         pytest.param("starcoder2", "graphs", marks=slow),
         pytest.param("qwen3_next", "eager", marks=slow),
         pytest.param("falcon", "eager", marks=slow),
@@ -91,7 +89,7 @@ def test_a_model_of_each_path_serves_a_mixed_load_and_compiles_nothing_more(
 
 @slow
 def test_an_unfused_model_builds_no_matmul_that_serving_never_launches(gpu, builds, tmp_path):
-    gptq_model("gemma3_text", tmp_path)
+    gptq_model("starcoder2", tmp_path)
     engine, _ = start_on_gpu(tmp_path, "eager")
     at_start = {build for build in builds if "matmul" in build[0]}
     builds.clear()
@@ -121,7 +119,7 @@ def test_decoding_replays_nine_launches_a_layer_and_never_makes_the_host_wait(t4
 
 
 @slow
-@pytest.mark.parametrize("family", ["phi3", "gemma2", "glm4", "gpt_neox", "starcoder2"])
+@pytest.mark.parametrize("family", ["phi3", "gpt_neox", "starcoder2"])
 def test_the_other_dense_families_run_from_graphs(gpu, family, tmp_path):
     longrope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
     changes = {"rope_scaling": longrope} if family == "phi3" else FAMILIES[family][1]

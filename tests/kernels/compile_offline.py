@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -22,9 +23,12 @@ from colab_llm.kernels.backend import Rotary
 from colab_llm.kernels.batch import Batch, pack
 from colab_llm.kernels.blocks import Chunk
 from colab_llm.kernels.device import kernels_at
+from colab_llm.kernels.experts import Expert, Routing
+from colab_llm.kernels.linear import Projection
+from colab_llm.kernels.recurrent import DeltaWeights
 from colab_llm.kernels.self_tests import random_weight
-from colab_llm.kernels.shapes import SILU, AttentionShape, LinearShape, WeightFormat
-from colab_llm.kernels.triton.backend import MATMUL_TOKENS
+from colab_llm.kernels.shapes import SILU, AttentionShape, LinearShape, RecurrentShape, WeightFormat
+from colab_llm.kernels.triton.backend import EXPERT_TOKENS, MATMUL_TOKENS
 from colab_llm.kernels.triton.linear import FUSED_TOKENS, TiledLinear
 
 N = 640  # the fewest outputs at which a T4 takes two tiles a program
@@ -43,12 +47,21 @@ EVERY_DECODER = [
         ("asymmetric", (4,), 32),
         ("symmetric", (0,), 0),
         ("levels", (4,), 64),
+        ("mxfp4", (4,), 32),
         ("e4m3", (8,), 128),
         ("3inst", (4,), 0),
         ("mcg", (2, 3, 4, 6), 0),
         ("mul1", (1, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8), 0),
     ]
     for bits in widths
+]
+EXPERTS = WeightFormat("mxfp4", 0, 0, 4, 32)
+OTHER_EXPERTS = [
+    WeightFormat("symmetric", 0, 0, 4, 128),
+    WeightFormat("asymmetric", 0, 0, 4, 32),
+    WeightFormat("float16", 0, 0, 16),
+    WeightFormat("symmetric", 0, 0, 0),
+    WeightFormat("mul1", 0, 0, 4),
 ]
 ATTENTIONS = [  # and whether the cache has 8 bits
     (AttentionShape(32, 8, 128, norms=True, rotated=128), False),
@@ -120,10 +133,31 @@ def launcher(variant, dtype=torch.float16):
     )
 
 
+def experts_launcher(form, count=6, top_k=4, size=1024):
+    gate_up, down = (random_weight(replace(form, n=n, k=size), "cpu") for n in (2 * size, size))
+    routing = Routing(top_k, True, False, torch.zeros(count), torch.ones(count))
+    experts = [Expert([Projection(gate_up)], Projection(down))] * count
+    layer = kernels_at("eager", torch.float16).experts(experts, SILU, routing)
+    return lambda tokens: layer.mix(
+        half(tokens, size), half(tokens, count), torch.empty(tokens, size)
+    )
+
+
+def launch_gated_delta(tokens):
+    shape, vector = RecurrentShape(16, 32, 128, 128, 4), torch.empty(128)
+    weights = DeltaWeights(shape, torch.empty(4, shape.channels), vector, vector, vector, 1e-6)
+    batch = Batch.view(torch.from_numpy(pack([Chunk([0], 0, [1])], tokens)[0]), tokens)
+    operands = half(tokens, shape.channels + 4096), half(tokens, 64)
+    state = torch.empty(1, shape.state_values)
+    kernels_at("eager", torch.float16).gated_delta(*operands, state, batch, weights)
+
+
 def launch_attention_and_norm(tokens):
     kernels = kernels_at("eager", torch.float16)
     for size in (576, 3584):
         kernels.rms_norm(torch.empty(tokens, size), half(size), 1e-5)
+    x = torch.empty(tokens, 2816)
+    kernels.rms_norm_of_sum(x, x, torch.empty(3, 2816), 1e-5, x, 0.5)
     batch = Batch.view(torch.from_numpy(pack([Chunk([0], 0, [1])], tokens)[0]), tokens)
     for s, in_bytes in ATTENTIONS:
         qkv = half(tokens, s.heads + 2 * s.kv_heads, s.size)
@@ -157,10 +191,13 @@ def main(capability, every_decoder):
     checked, few = (*MATMUL_TOKENS, FUSED_TOKENS + 1), (1, FUSED_TOKENS + 1)
     if every_decoder:
         work = [(launcher(variant), checked) for variant in EVERY_DECODER]
+        work += [(experts_launcher(form), EXPERT_TOKENS) for form in OTHER_EXPERTS]
     else:
         work = [
             (launcher(USUAL), (*checked, *range(1, 200))),
             (launch_attention_and_norm, (*MATMUL_TOKENS, *range(1, 65))),
+            (experts_launcher(EXPERTS), (*EXPERT_TOKENS, *range(1, 200))),
+            (launch_gated_delta, range(1, 20)),
             *((launcher(each, torch.float32), (*few, *range(1, 9), 160)) for each in OTHERS),
         ]
     for launch, counts in work:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from colab_llm.kernels.triton.backend import MATMUL_TOKENS
+from colab_llm.kernels.triton.backend import EXPERT_TOKENS, MATMUL_TOKENS
 
 pytest.importorskip("triton")
 from colab_llm.kernels.triton.linear import FUSED_TOKENS
 
 pytestmark = [pytest.mark.once, pytest.mark.kernels]
-CHECKED_AT_LOAD = (*MATMUL_TOKENS, FUSED_TOKENS + 1)
+CHECKED_AT_LOAD = (*MATMUL_TOKENS, *EXPERT_TOKENS, FUSED_TOKENS + 1)
 
 
 @pytest.mark.parametrize("capability", [75, pytest.param(90, marks=pytest.mark.slow)])
@@ -22,6 +22,7 @@ def test_kernels_compile_to_tensor_core_code_that_fits_a_t4(capability):
     assert {kernel["kernel"] for kernel in built} == {
         *("_matmul", "_dequantize", "_prepare", "_finish"),
         *("_rms_norm", "_rotate_and_store", "_attend", "_merge"),
+        *("_rms_norm_of_sum", "_route", "_combine", "_delta_rule", "_norm_and_ring"),
     }
     for kernel in built:
         assert kernel["tensor_cores"] == (kernel["kernel"] in ("_matmul", "_attend")), kernel

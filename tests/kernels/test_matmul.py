@@ -221,7 +221,8 @@ def test_the_load_time_check_passes_and_catches_one_wrong_order_of_codes(monkeyp
     monkeypatch.setattr(tiled_linear, "FUSED_TOKENS", 2)
     kernels, right = kernels_at("eager", torch.float16), tiled_linear.pack_tiles
     parts = [weight_of("symmetric", 16, 64, 4, 64), torch.randn(16, 64, device=DEVICE)]
-    [variant] = kernels.linear([Projection(part) for part in parts]).shapes(wide=True)
+    variant, plain = kernels.linear([Projection(part) for part in parts]).shapes(wide=True)
+    run_self_tests(kernels, plain, DEVICE)
     run_self_tests(kernels, variant, DEVICE)
 
     def swapped(weight):

@@ -1,4 +1,4 @@
-"""The gated delta rule's Triton kernels. The reference is checked against transformers elsewhere."""
+"""The gated delta rule's Triton kernels. test_families checks their reference."""
 
 import pytest
 import torch

@@ -69,8 +69,8 @@ def matmul(
     """Writes `residual + f(x @ weight.T * row_scale + bias)` to `y`, cut to the width of `y`.
 
     x is contiguous float16, and `residual` has the strides of `y`. With an `activation`, the
-    weight's rows alternate 8 of the gate and 8 of its factor, and f joins them. With `routes`, y has a
-    row for each pair, and x one for each token or each pair.
+    weight's rows alternate 8 of the gate and 8 of its factor, and f joins them. With `routes`,
+    y has a row for each pair, and x one for each token or each pair.
     """
     form, processors = weight.form, multiprocessors(x.device)
     if routes:
@@ -79,6 +79,10 @@ def matmul(
     else:
         launch = choose_launch(weight, len(x), processors)
         programs, tokens = triton.cdiv(len(x), 8 * launch.octets), len(x)
+    # Left to itself, ptxas may spill to reach a round number. 168 lets 12 warps share an SM.
+    registers = None if routes is None else 96
+    if launch.octets > 1:
+        registers = 255 if form.bits in (3, 8, 16) else 168
     _matmul[programs, weight.rows // 16 // launch.tiles](
         *(x, weight.words, weight.groups, weight.table, row_scale, bias, residual, y),
         *((routes.counts, routes.members, routes.jobs) if routes else (None,) * 3),
@@ -87,8 +91,7 @@ def matmul(
         *(form.kind, int(32 * form.bits), form.group, activation and tuple(activation)),
         *launch,
         num_warps=launch.warps,
-        # Left to itself, ptxas may spill to reach a round number. 168 lets 12 warps share an SM.
-        maxnreg=None if launch.octets == 1 else 255 if form.bits in (3, 8, 16) else 168,
+        maxnreg=registers,
     )
 
 
