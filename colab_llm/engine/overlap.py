@@ -25,6 +25,8 @@ class OverlapScheduler:
         sequences = [row.sequence for row in current.rows]
         if not (self._is_next_step_known(sequences) and self._reserve(sequences)):
             return
+        if self._speculator and self._speculator.has_model:
+            current.hidden = current.hidden.clone()  # which its proposer has yet to read
         rows = [Row(each, len(each.tokens), at, 1, True, []) for at, each in enumerate(sequences)]
         # A token counts as a draft until it has been read, so a step can be thrown away.
         chunks = [self._scheduler.launch(r.sequence, r.position, r.position, [0]) for r in rows]
@@ -43,7 +45,7 @@ class OverlapScheduler:
             return None
         if self._speculator:
             self._speculator.plan([row.sequence for row in rows])
-        return launched._replace(rows=rows)
+        return Forward(rows, launched.hidden)
 
     def _is_next_step_known(self, sequences: list[Sequence]) -> bool:
         nothing_waits = len(sequences) == self._scheduler.load

@@ -1,5 +1,6 @@
 """A step after its forward pass: whose tokens lie where in the hidden states."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -28,6 +29,7 @@ class Row(NamedTuple):
         return self.first + self.length - 1
 
 
-class Forward(NamedTuple):
+@dataclass
+class Forward:
     rows: list[Row]
     hidden: Tensor  # [T, hidden size], valid until the next forward pass

@@ -49,6 +49,7 @@ class Fit:
     draft: "Fit | None" = None
     embedder: int = 0  # bytes of RAM, for the reranker too
     sees: bool = False  # the vision tower is loaded
+    multi_token_head: int = 0  # bytes, where it is to be loaded
 
     @property
     def weights(self) -> int:
@@ -61,7 +62,7 @@ class Fit:
     @property
     def beside(self) -> int:
         """What the other models take of the device's memory."""
-        draft = self.draft.weights if self.draft else 0
+        draft = self.draft.weights if self.draft else self.multi_token_head
         return self.tower + draft + (0 if self.device.is_gpu else self.embedder)
 
     @property
@@ -98,6 +99,8 @@ class Fit:
     def _cache_cost(self) -> CacheCost:
         dtype = torch.uint8 if self.settings.kv_cache == "8bit" else self.dtype
         cost = CacheCost.of(self.config, dtype, self.device.chunk)
+        if self.multi_token_head:  # one more layer
+            return cost.beside(CacheCost(cost.full // len([*attention_shapes(self.config)])))
         return cost.beside(self.draft._cache_cost) if self.draft else cost
 
     def holds(self, tokens: int = LEAST_CONTEXT) -> bool:
@@ -117,6 +120,7 @@ class Fit:
                 if self.embedder
                 else []
             ),
+            *([("multi-token head", gigabytes(head))] if (head := self.multi_token_head) else []),
             ("working memory", gigabytes(self.working)),
             *([("recurrent state", gigabytes(self.state))] if self.state else []),
             ("cache", gigabytes(self.room)),

@@ -178,6 +178,9 @@ def _plan(
     fit = Fit(settings, config, footprint, limit, device, dtype, device.free_bytes(), quantize)
     ram = sum(each.weights for each in embedders) + EMBEDDER_RUNTIME_BYTES * bool(embedders)
     fit = replace(fit, draft=draft.fit if draft else None, embedder=ram)
+    if settings.speculate and not draft:
+        with_head = replace(fit, multi_token_head=_multi_token_bytes(config, headers or {}))
+        fit = with_head if with_head.holds(ROOMY_CONTEXT) else fit
     plan = Plan(source, config, reader, names, headers, limit, fit, draft, embedders)
     if reader or settings.quantize != "auto" or fit.holds():
         return plan
@@ -186,6 +189,13 @@ def _plan(
         f"The model does not fit the {device.name} as it is ({gigabytes(fit.weights)}), so it is "
         "packed to 4 bits as it loads, at some cost in quality. --quantize none forbids that.",
     )
+
+
+def _multi_token_bytes(config: PreTrainedConfig, headers: listing.Headers) -> int:
+    """Of a head that predicts further tokens, if it is of the kind that we read."""
+    if not config.get_text_config(decoder=True).model_type.startswith("qwen3_5"):
+        return 0
+    return sum(x.size for name, x in headers.items() if name.startswith(("mtp.", "model.mtp.")))
 
 
 def _from_branches(main: listing.Source, make: _Planner) -> Plan:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class FusedModel(Model):
     rope_axes: Tensor | None = None  # with Qwen's images: the axis that turns each angle
 
     @classmethod
-    def of(cls, specs: Sequence[LayerSpec], norm: Norm, ropes: Any, **common: Any) -> "FusedModel":
+    def of(cls, specs: Sequence[LayerSpec], norm: Norm, ropes: Any, **common: Any) -> Self:
         attention = [spec.mixer for spec in specs if isinstance(spec.mixer, AttentionShape)]
         recurrent = [spec.mixer for spec in specs if isinstance(spec.mixer, RecurrentShape)]
         return cls(

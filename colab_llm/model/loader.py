@@ -48,7 +48,7 @@ def load_model(
     common["longrope"] = swap_longrope(tree, weights.device)
     specs = fusable_specs(tree)
     if specs:
-        ropes, unpacked = read_ropes(tree.model, specs), Weights(tree, checkpoint, reader)
+        ropes, unpacked = read_ropes(tree.model, specs), weights.as_stored()
         specs = (
             specs if matches_transformers(tree, specs, unpacked, ropes=ropes, **common) else None
         )

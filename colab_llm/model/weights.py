@@ -47,6 +47,12 @@ class Weights:
             names[id(parameter)].append(name)
         self._ties = {name: tied for tied in names.values() if tied[1:] for name in tied}
 
+    def as_stored(self) -> "Weights":
+        """The same weights, with none quantized as it is read."""
+        unpacked = copy.copy(self)
+        unpacked._pack, unpacked._read = False, set()
+        return unpacked
+
     def __contains__(self, name: str) -> bool:
         """A quantized module counts as having a `weight`."""
         stored = self._name(name)

@@ -11,6 +11,7 @@ from tests.engine.drafting import assert_drafts_change_nothing
 from tests.local_engine import assert_follows, job, run, start, tokens
 from tests.model.tiny_models import (
     FAMILIES,
+    GEMMA4,
     VOCABULARY,
     WINDOWED,
     assert_matches,
@@ -19,19 +20,28 @@ from tests.model.tiny_models import (
     random_model,
 )
 
+SIXTEEN_BIT_CACHE = 0.02  # of a log probability
+PARALLEL_EXPERTS = {
+    "enable_moe_block": True,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
+PARALLEL_EXPERTS |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+VARIANTS = FAMILIES | {"gemma4_text with experts": ("fused", GEMMA4 | PARALLEL_EXPERTS)}
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", ["float32", "auto"], ids=["torch", "numba"])
+@pytest.mark.parametrize("name", VARIANTS)
 def test_a_family_follows_transformers_through_windows_preemption_and_a_second_turn(
-    family, tmp_path, monkeypatch
+    name, dtype, tmp_path, monkeypatch
 ):
-    path, changes = FAMILIES[family]
-    model = random_model(family, **changes)
+    path, changes = VARIANTS[name]
+    model = random_model(name.partition(" ")[0], **changes)
     model.save_pretrained(tmp_path)
     monkeypatch.setattr("colab_llm.kernels.device.Device.chunk", 40)
     monkeypatch.setattr("colab_llm.model.sequential.PREFILL_CHUNK", 40)
-    engine, ready = start(tmp_path, cache_tokens=96, speculate=False)
+    engine, ready = start(tmp_path, dtype=dtype, cache_tokens=96, speculate=False)
     assert path_of(ready) == path
     starts, compute = [], engine.runner.hidden_states
 
@@ -46,10 +56,10 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
     second_turn = [*first_turns[1], *tokens(answers[1]), 7, 8, 9]
     answers += run(engine, job(2, second_turn, 3, logprobs=0))
     for prompt, outputs in zip([*first_turns, second_turn], answers, strict=True):
-        assert_follows(model, prompt, outputs)
+        assert_follows(model, prompt, outputs, 2e-3 if dtype == "float32" else SIXTEEN_BIT_CACHE)
     assert prefills >= 4, "two chunks, the short prompt, and that again after its preemption"
     assert answers[2][-1].cached_tokens == (32 if path in ("fused", "paged") else 0)
-    if path in ("fused", "paged", "hybrid"):
+    if path in ("fused", "paged", "hybrid") and dtype == "float32":
         assert (
             CacheCost.of(model.config, torch.float32, 40).of_sequence(16)
             == engine.runner.block_bytes
@@ -57,10 +67,11 @@ def test_a_family_follows_transformers_through_windows_preemption_and_a_second_t
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("dtype", ["float32", "auto"], ids=["torch", "numba"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_speculation_changes_no_answer_of_a_family(family, tmp_path):
+def test_speculation_changes_no_answer_of_a_family(family, dtype, tmp_path):
     random_model(family, **FAMILIES[family][1]).save_pretrained(tmp_path)
-    assert_drafts_change_nothing(start(tmp_path)[0], length=16)  # to past the window
+    assert_drafts_change_nothing(start(tmp_path, dtype=dtype)[0], length=16)  # to past the window
 
 
 @pytest.mark.parametrize(

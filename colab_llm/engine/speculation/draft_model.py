@@ -24,12 +24,14 @@ class DraftModelProposer:
     def propose(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         ahead = {sequence: sequence.followed_by(()) for sequence in counts}
         for made in range(max(counts.values())):
-            chunks, growing = [], []
+            chunks, growing = {}, []
             for sequence, copy in ahead.items():
                 if made < counts[sequence] and len(copy.tokens) == len(sequence.tokens) + made:
                     known = min(self._computed.get(sequence, 0), sequence.computed)
                     start = len(copy.tokens) - 1 if made else known
-                    chunks.append(Chunk(copy.tokens[start:], start, sequence.blocks, sequence.slot))
+                    chunks[sequence] = Chunk(
+                        copy.tokens[start:], start, sequence.blocks, sequence.slot
+                    )
                     growing.append(copy)
             if not chunks:
                 break
@@ -40,17 +42,17 @@ class DraftModelProposer:
         return self._proposed
 
     def observe(self, forward: Forward) -> None:
-        behind = []
+        behind = {}
         for sequence, start, *_ in forward.rows:
             computed = self._computed.get(sequence, 0)
             if not start - start % BLOCK_SIZE <= computed <= start:  # it is new, or was preempted
                 computed = start
             if proposed := self._proposed.get(sequence):
-                computed = min(sequence.computed, start + len(proposed))
+                computed = min(sequence.computed, start + self._still_valid(len(proposed)))
             if computed // BLOCK_SIZE < sequence.computed // BLOCK_SIZE:  # it may get shared
                 tokens = sequence.tokens[computed : sequence.computed]
-                behind.append(
-                    Chunk(tokens, computed, sequence.blocks, sequence.slot, sequence.long)
+                behind[sequence] = Chunk(
+                    tokens, computed, sequence.blocks, sequence.slot, sequence.long
                 )
                 computed = sequence.computed
             self._computed[sequence] = computed
@@ -58,13 +60,19 @@ class DraftModelProposer:
         if behind:
             self._hidden_states(behind)
 
-    def _hidden_states(self, chunks: list[Chunk]) -> torch.Tensor:
+    def _still_valid(self, proposed: int) -> int:
+        """How many of the tokens that it computed for a proposal need not be computed again."""
+        return proposed
+
+    def _hidden_states(self, chunks: dict[Sequence, Chunk]) -> torch.Tensor:
         last = self._runner.model.vocabulary - 1  # the larger model may have padding rows
-        known = [c._replace(tokens=[min(token, last) for token in c.tokens]) for c in chunks]
+        known = [
+            c._replace(tokens=[min(token, last) for token in c.tokens]) for c in chunks.values()
+        ]
         return self._runner.hidden_states(known)
 
-    def _next_tokens(self, chunks: list[Chunk], sequences: list[Sequence]) -> list[int]:
-        ends = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in chunks)]
+    def _next_tokens(self, chunks: dict[Sequence, Chunk], sequences: list[Sequence]) -> list[int]:
+        ends = [end - 1 for end in accumulate(len(chunk.tokens) for chunk in chunks.values())]
         logits = self._runner.logits(self._hidden_states(chunks), ends)
         logits = pad(logits, (0, self._sampler.vocabulary - logits.shape[1]), value=-torch.inf)
         return self._sampler.sample(logits.contiguous(), sequences).read()

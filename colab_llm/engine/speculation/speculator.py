@@ -50,6 +50,10 @@ class Speculator:
         self._max_drafts = MAX_RECURRENT_DRAFTS if scheduler.blocks.is_recurrent else MAX_DRAFTS
 
     @property
+    def has_model(self) -> bool:
+        return self._proposer is not None
+
+    @property
     def is_dormant(self) -> bool:
         """No draft has been worth making lately, so little is lost if the next step has none."""
         return self._steps_without >= DORMANT_AFTER

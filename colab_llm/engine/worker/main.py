@@ -58,7 +58,6 @@ def _serve(link: Link, boot: Boot) -> None:
         )
     downloaded.set()
     engine, ready = preparing.result().run(plan)
-
     gc.freeze()  # or each full collection would stall all streams while it walks torch's objects
     link.say(ready)
     _run_steps(engine, link)
@@ -67,10 +66,8 @@ def _serve(link: Link, boot: Boot) -> None:
 def _run_steps(engine: "Engine", link: Link) -> NoReturn:
     """Messages in, a step, outputs out."""
     next_heartbeat, kernels = 0.0, engine.runner.model.kernels
-    governor, threads = (
-        ThreadGovernor(1 if engine.runner.device.type == "cuda" else torch.get_num_threads()),
-        0,
-    )
+    is_gpu = engine.runner.device.type == "cuda"
+    governor, threads = ThreadGovernor(1 if is_gpu else torch.get_num_threads()), 0
     while True:
         if threads != (threads := governor.threads()):
             kernels.use_threads(threads)

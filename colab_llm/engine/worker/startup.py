@@ -1,7 +1,7 @@
 """From weights on disk to an engine that is ready: load, check, and size the cache."""
 
 import gc
-import traceback
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
@@ -17,9 +17,10 @@ from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.sampling.sampler import Sampler
 from colab_llm.engine.scheduler import Scheduler
 from colab_llm.engine.speculation.draft_model import DraftModelProposer
+from colab_llm.engine.speculation.multi_token import KEPT_STATES, MultiTokenProposer
 from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.precompile import expected_shapes
-from colab_llm.errors import SettingsError
+from colab_llm.errors import ModelError, SettingsError
 from colab_llm.hub.fit import TOWER_WORKING_BYTES, state_slots
 from colab_llm.hub.plan import Plan, too_large
 from colab_llm.kernels.backend import KernelBackend
@@ -29,9 +30,13 @@ from colab_llm.model.base import Model
 from colab_llm.model.cache_size import CacheCost
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.config import cause
+from colab_llm.model.fused import FusedModel
 from colab_llm.model.loader import load_model
+from colab_llm.model.multi_token import MultiTokenHead, load_head
 from colab_llm.model.vision import VisionTower
 from colab_llm.settings import Level, ModelSettings
+
+log = logging.getLogger(__name__)
 
 
 def _tokens_in(size: CacheSize) -> int:
@@ -66,6 +71,9 @@ class Startup:
             models[0], images = self._with_tower(models[0], plan)
             model = models[0]
             self._refuse_what_cannot_be_honoured(models)
+            if plan.fit.multi_token_head and isinstance(model, FusedModel):
+                with self._tests.blaming(self._ungraphed, "loading the multi-token head"):
+                    models += self._load_head(plan, model)
             self._say(Progress("warming up"))
             sampler = Sampler(model.vocabulary, model.device, model.kernels)
             size = self._cache_size(models, sampler, plan.context)
@@ -85,6 +93,8 @@ class Startup:
         )
         scheduler = Scheduler(blocks, self._chunk(model), running, long_after)
         proposer = DraftModelProposer(drafts[0], sampler) if drafts else None
+        if isinstance(models[-1], MultiTokenHead):
+            proposer = MultiTokenProposer(drafts[0], sampler, size.slots)
         engine = Engine(runner, sampler, scheduler, self._settings.speculate, proposer, images)
         name, level = self._device.name, self._level_of(model)
         sees = (plan.config.model_type, self._tower.image_token) if self._tower else None
@@ -96,7 +106,7 @@ class Startup:
         device, kernels = self._device.where, self._kernels()
         return load_model(
             plan.config,
-            Checkpoint([plan.source.folder / name for name in plan.files], device),
+            self._checkpoint(plan),
             plan.reader,
             kernels,
             lambda done: self._say(Progress("loading", done)),
@@ -110,14 +120,28 @@ class Startup:
             return model, None
         folder, dtype = plan.source.folder, model.kernels.dtype
         try:
-            checkpoint = Checkpoint([folder / name for name in plan.files], model.device)
-            tower = VisionTower(plan.config, folder, checkpoint, plan.reader, dtype)
+            tower = VisionTower(plan.config, folder, self._checkpoint(plan), plan.reader, dtype)
             model, self._tower = tower.joined(model), tower
         except Exception as error:  # transformers' own code may fail in any way
-            traceback.print_exc()
+            log.exception("The vision tower is left out")
             self._tower_notes.append(f"The model takes no images here. {cause(error)[:200]}")
             return model, None
         return model, ImageEncoder(tower)
+
+    def _load_head(self, plan: Plan, model: FusedModel) -> list[Model]:
+        """Nothing if it cannot be read, as the model answers the same without it."""
+        rows = self._chunk(model) + MAX_SEQUENCES * KEPT_STATES
+        test = partial(self._tests.run, model.kernels, model.device)
+        try:
+            return [
+                load_head(model, self._checkpoint(plan), plan.reader, plan.quantize, rows, test)
+            ]
+        except ModelError as error:
+            log.warning("The multi-token head is left out: %s", error)
+            return []
+
+    def _checkpoint(self, plan: Plan) -> Checkpoint:
+        return Checkpoint([plan.source.folder / name for name in plan.files], self._device.where)
 
     def _kernels(self) -> KernelBackend:
         level, precision = self._level, self._settings.dtype
