@@ -37,6 +37,20 @@ def test_the_kernels_are_right_on_an_older_processor(processor, features, name):
     assert run.returncode == 0, run.stdout[-3000:]
 
 
+def test_kernels_that_separate_processes_have_cached_do_not_mix(tmp_path):
+    def check(*widths):
+        code = (
+            "import sys, torch\n"
+            "from tests.kernels.test_cpu import *\n"
+            "for bits in map(int, sys.argv[1:]):\n"
+            "    assert_multiplies([weight_of('symmetric', 32, 64, bits, 32)], ROUNDED)"
+        )
+        command, cache = [sys.executable, "-c", code, *widths], {"NUMBA_CACHE_DIR": str(tmp_path)}
+        return subprocess.run(command, env=os.environ | cache, cwd=ROOT).returncode
+
+    assert [check("4"), check("8"), check("2"), check("8", "2", "4")] == [0] * 4
+
+
 def test_the_matmul_compiles_to_arms_dot_product():
     forced = os.environ | {"NUMBA_CPU_FEATURES": "+neon,+dotprod,+fp-armv8"}
     command = [sys.executable, "-m", "tests.kernels.compile_for_arm"]

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import inspect
+import secrets
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,13 +18,17 @@ from colab_llm.kernels.cpu.simd import F32, FEATURES, I64, Value, unrolled
 Address = int
 Argument = Tensor | float | None  # a tensor stands for its address, and None for 0
 Constants = ParamSpec("Constants")
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
 
-# For what a kernel calls. `relaxed` lets LLVM reorder sums, so that it can vectorise a plain loop.
-native: Any = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)
-relaxed: Any = numba.njit(
-    no_cfunc_wrapper=True, fastmath={"reassoc", "contract", "nsz"}, **_OPTIONS
-)
+
+def native(function: Any) -> Any:
+    """For a kernel's code, and for what that calls.
+
+    Numba tells closures apart by a counter, so two that different processes cached can share
+    a symbol, and one would run in the other's place. So each gets a name that nothing else has.
+    """
+    function.__qualname__ += f"_{secrets.token_hex(8)}"
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(error_model="numpy", _nrt=False, **wrappers)(function)
 
 
 class Kernel:

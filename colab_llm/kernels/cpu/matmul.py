@@ -13,7 +13,7 @@ import numpy as np
 
 from colab_llm.kernels.cpu import decoders
 from colab_llm.kernels.cpu.isa import TILES, ByteDot, from_half
-from colab_llm.kernels.cpu.jit import Address, kernel, native, relaxed
+from colab_llm.kernels.cpu.jit import Address, kernel, native
 from colab_llm.kernels.cpu.panels import PANEL, STEP, STORED_ZERO, TAGGED_ZERO, Decoder
 from colab_llm.kernels.cpu.pool import run_task
 from colab_llm.kernels.cpu.simd import (
@@ -288,7 +288,7 @@ _add_vector = unrolled(lambda source, target: target.store(target.load(F32) + so
 def prepare() -> Any:
     """Writes a row of x as its weight takes it: permuted, padded, and rotated or rounded."""
 
-    @relaxed
+    @native
     def run(
         row: int,
         scratch: Address,
