@@ -46,20 +46,20 @@ def _filled(byte, *shape):
     return torch.full((*shape[:-1], 4 * shape[-1]), byte, dtype=torch.uint8).view(torch.int32)
 
 
-def _scales(n, k):
-    return ((torch.rand(k // GROUP, n) + 0.5) * 0.15 / k**0.5).half()
+def _scales(n, k, group=GROUP):
+    return ((torch.rand(k // group, n) + 0.5) * 0.15 / k**0.5).half()
 
 
 def _plain(n, k):
     return {"weight": (torch.randn(n, k) / k**0.5).half()}
 
 
-def _gptq(n, k):
+def gptq(n, k, group=GROUP):
     return {
         "qweight": _words(k // 8, n),
-        "qzeros": _filled(0x77, k // GROUP, n // 8),
-        "scales": _scales(n, k),
-        "g_idx": (torch.arange(k) // GROUP).int(),
+        "qzeros": _filled(0x77, k // group, n // 8),
+        "scales": _scales(n, k, group),
+        "g_idx": (torch.arange(k) // group).int(),
     }
 
 
@@ -91,7 +91,7 @@ def _exl3(n, k):
 
 _FORMATS = {
     "plain": (_plain, None),
-    "gptq": (_gptq, {"group_size": GROUP, "desc_act": False, "sym": True}),
+    "gptq": (gptq, {"group_size": GROUP, "desc_act": False, "sym": True}),
     "awq": (_awq, {"group_size": GROUP, "version": "gemm", "zero_point": True}),
     "exl2": (_exl2, {"head_bits": 4}),
     "exl3": (_exl3, {"head_bits": 4, "codebook": "mul1"}),
@@ -109,7 +109,7 @@ def written(shape, method):
             "quantization_config": {"quant_method": method, "bits": 4} | options
         }
         (folder / "config.json").write_text(json.dumps(_config(shape) | (quantization or {})))
-        _write_tokenizer(folder, shape.vocabulary)
+        write_tokenizer(folder, shape.vocabulary)
         yield folder
 
 
@@ -158,10 +158,10 @@ def _config(shape):
     }
 
 
-def _write_tokenizer(folder, vocabulary):
+def write_tokenizer(folder, vocabulary):
     """A word a token, so that each token is one piece of a stream."""
     names = ["a", *WORDS, *(f"w{index}" for index in range(vocabulary - len(WORDS) - 1))]
     words = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "a"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "{{ messages[-1].content }}"
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)

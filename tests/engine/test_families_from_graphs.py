@@ -37,7 +37,7 @@ def test_a_family_follows_transformers_through_preemption_a_second_turn_and_draf
 
     # The two prompts fill all seven blocks, and each needs one more for its answer.
     draft_all(monkeypatch, most=0)
-    engine.runner.hidden_states, texts = watched, prompts(78, 30)
+    engine.runner.hidden_states, texts = watched, prompts(78, 29)
     answers = run(engine, *(job(i, text, 5) for i, text in enumerate(texts)))
     assert len(starts) >= 4, "two chunks, the short prompt, and that again after its preemption"
     texts.append([*texts[1], *tokens(answers[1]), 7, 8, 9])

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from itertools import product
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -34,6 +36,12 @@ GEMMA4_12B |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "globa
 GEMMA4_12B |= {"final_logit_softcapping": 30.0}
 GPT_OSS_20B = shaped("gpt_oss", 2880, 2880, 24, 64, 8, 201088, 131072, 64)
 GPT_OSS_20B |= {"num_local_experts": 32}
+GEMMA4_26B = shaped("gemma4_text", 2816, 2112, 30, 16, 8, 262144, 262144, 256) | _TIED
+GEMMA4_26B |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "global_head_dim": 512}
+GEMMA4_26B |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+GEMMA4_26B |= {"moe_intermediate_size": 704, "hidden_size_per_layer_input": 0}
+GEMMA4_26B |= {"sliding_window": 1024, "final_logit_softcapping": 30.0}
+QWEN35_35B = {"model_type": "qwen3_5_moe_text"}  # whose defaults are those of 35B-A3B
 # By a part of the repo's name in the catalogue. Those at 4 bits are written as GPTQ or MXFP4.
 LISTED = {
     "Qwen3-8B": QWEN3_8B,
@@ -56,18 +64,38 @@ def shapes_of(config):
     return {name: list(each.shape) for name, each in held if name in stored}
 
 
-def repo(config, method=None, bits=4, more=(), whole=None):
+def stored_shapes(config, method):
+    """GPTQ stores each expert's matrices apart."""
+    shapes = {}
+    for name, shape in shapes_of(config).items():
+        if method != "gptq" or len(shape) != 3 or ".experts." not in name:
+            shapes[name] = shape
+            continue
+        (path, _, stack), (count, n, k) = name.rpartition("."), shape
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, part in product(range(count), parts):
+            shapes[f"{path}.{expert}.{part}.weight"] = [n // len(parts), k]
+    return shapes
+
+
+def is_quantized(name, shape):
+    """Quantizers leave routers and other small switches as they are."""
+    switch = re.search(r"\.(gate|router|shared_expert_gate|in_proj_[ab])\.", name)
+    return len(shape) == 2 and ".layers." in name and not switch
+
+
+def repo(config, method=None, bits=4, more=(), whole=None, group=128):
     tensors = {}
-    for name, shape in (shapes_of(config) | dict(more)).items():
+    for name, shape in (stored_shapes(config, method) | dict(more)).items():
         if method == "mxfp4" and len(shape) == 3:  # the experts alone, in blocks of 32
             experts, k, n = shape
             tensors[f"{name}_blocks"] = "U8", [experts, n, k // 32, 16]
             tensors[f"{name}_scales"] = "U8", [experts, n, k // 32]
-        elif method not in (None, "mxfp4") and len(shape) == 2 and ".layers." in name:
+        elif method not in (None, "mxfp4") and is_quantized(name, shape):
             (n, k), module = shape, name.removesuffix(".weight")
             tensors[f"{module}.qweight"] = "I32", [int(k * bits / 32), n]
-            tensors[f"{module}.qzeros"] = "I32", [k // 128, n // 8]
-            tensors[f"{module}.scales"] = "F16", [k // 128, n]
+            tensors[f"{module}.qzeros"] = "I32", [k // group, n // 8]
+            tensors[f"{module}.scales"] = "F16", [k // group, n]
         else:
             tensors[name] = "BF16", shape
     header, end = {}, 0
@@ -75,7 +103,7 @@ def repo(config, method=None, bits=4, more=(), whole=None):
         start, end = end, end + math.prod(shape) * int(dtype.lstrip("BFIU")) // 8
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    quantization = method and {"quant_method": method, "bits": bits, "group_size": 128}
+    quantization = method and {"quant_method": method, "bits": bits, "group_size": group}
     return {
         "config.json": json.dumps(
             (whole or config) | {"quantization_config": quantization}
@@ -97,4 +125,5 @@ def folder_of(files, folder):
 
 def written(shape, folder):
     method = None if shape is SMOLLM2 else "mxfp4" if shape is GPT_OSS_20B else "gptq"
-    return folder_of(repo(shape, method), folder / "model")
+    group = 32 if shape.get("enable_moe_block") else 128  # its sizes are no multiples of 128
+    return folder_of(repo(shape, method, group=group), folder / "model")
