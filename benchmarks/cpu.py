@@ -1,6 +1,7 @@
 """`python -m benchmarks.cpu COMMAND`: the targets on two cores."""
 
 import statistics
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,71 +10,75 @@ from itertools import pairwise
 from benchmarks import random_model, targets
 from benchmarks.servers import SMOL, colab_llm, running
 from benchmarks.targets import figure, ratio
-from colab_llm.bench.prompts import WORDS
+from colab_llm.bench.bandwidth import traffic
+from colab_llm.bench.prompts import WORDS, prompt_of
+from colab_llm.settings import Settings
 
-USERS = (1, 8)
 CHUNK = 256  # prompt tokens in a step on a CPU
+# Users, and the tokens of each one's prompt. Every answer has 64.
+CELLS = {"1 user": (1, 64), "8 users": (8, 64), "1 user, 600 words of prompt": (1, 630)}
 
 
 def _smol(*options):
     return running(colab_llm(SMOL, "--device", "cpu", *options))
 
 
-def _totals(name, server, model, rounds, **fields):
-    load = server.load(model, **fields)
-    speeds = {users: load.measure(users, 64, 64, rounds) for users in USERS}
-    for users, speed in speeds.items():
-        answers = f"tokens/s, in answers of {speed.output_tokens:.0f} tokens"
-        figure(f"{name}, {users} users", speed.total_tokens_per_second, answers)
-    return {users: speed.total_tokens_per_second for users, speed in speeds.items()}
-
-
-def _transformers(rounds):
-    serve = [
-        sys.executable,
-        "-m",
-        "transformers.cli.transformers",
-        "serve",
-        SMOL,
-        "--device",
-        "cpu",
-    ]
-    batching = ["--continuous-batching", "--cb-num-blocks", "64", "--cb-max-batch-tokens", "256"]
-    for dtype in ("float32", "bfloat16"):
-        for name, options in (("", []), (", batching", batching)):
-            with running([*serve, "--dtype", dtype, *options]) as server:
-                # Greedy is its fastest, and its answers then run to the limit.
-                label = f"transformers serve, {dtype}{name}"
-                yield _totals(label, server, SMOL, rounds, temperature=0)
-
-
-def throughput(llama_server=None, gguf=None, rounds=3):
-    """SmolLM2 beside `transformers serve` (pip install 'transformers[serving]') and llama-server.
+def throughput(llama_server, gguf, model=SMOL, quantize="4bit", rounds=5, at_least=2):
+    """Total tokens/s through HTTP, beside llama-server. They take turns, and each cell is a median.
 
     Args:
         llama_server: the program, built for this CPU.
-        gguf: SmolLM2-135M-Instruct in Q4_0.
+        gguf: the same model, all in Q4_0 for `--quantize 4bit`, or in 16 bits for `none`.
+        at_least: the target for each ratio.
     """
-    ours = {}
-    for quantize in ("4bit", "none"):
-        with _smol("--quantize", quantize) as server:
-            ours[quantize] = _totals(f"colab_llm --quantize {quantize}", server, "", rounds)
-    llama = {}
-    if llama_server and gguf:
-        with running(
-            [llama_server, "-m", gguf, "--parallel", "8", "-c", "4096", "-t", "2"]
-        ) as server:
-            llama = _totals("llama-server, Q4_0", server, "", rounds)
-    peers = list(_transformers(rounds))
-    for quantize, target in (("4bit", 2), ("none", 1.3)):
-        for users in USERS:
-            times = ours[quantize][users] / max(peer[users] for peer in peers)
-            figure(
-                f"--quantize {quantize} over transformers' best, {users} users", times, "", target
-            )
-    figure(
-        "--quantize 4bit over llama-server, 8 users", ratio(ours["4bit"][8], llama.get(8)), "", 1
-    )
+    ours = colab_llm(model, "--device", "cpu", "--quantize", quantize)
+    peer = [llama_server, "-m", gguf, "--parallel", "8", "-c", "8192", "-t", "2"]
+    with running(ours) as first, running(peer) as second:
+        loads = first.load(), second.load()
+        for name, (users, prompt) in CELLS.items():
+            turns = [[load.measure(users, prompt, 64) for load in loads] for _ in range(rounds)]
+            totals = [
+                statistics.median(speed.total_tokens_per_second for speed in own)
+                for own in zip(*turns, strict=True)
+            ]
+            figure(name, totals[0], "tokens/s")
+            figure("  llama-server", totals[1], "tokens/s")
+            figure("  ratio", ratio(*totals), at_least=at_least)
+            if name == "1 user":
+                decode = statistics.median(turn[0].decode_tokens_per_second for turn in turns)
+    settings = Settings.parse(repo_id=str(model), device="cpu", quantize=quantize)
+    read = traffic(settings, [96], None)
+    figure("Memory reads at", read.bytes_per_second / 1e9, "GB/s")
+    figure("  one user decodes", decode, "tokens/s")
+    figure("  which is a share of that", read.share(1, 96, decode))
+
+
+def busy(rounds=5):
+    """One user's speed while another program keeps a core busy, as a share of the idle speed."""
+    for level in ("numba", "torch"):
+        options = ["--quantize", "4bit"] if level == "numba" else ["--dtype", "float32"]
+        with _smol("--kernels", level, *options) as server:
+            load = server.load()
+            idle = load.measure(1, 64, 64, rounds).total_tokens_per_second
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+                try:
+                    beside = load.measure(1, 64, 64, rounds).total_tokens_per_second
+                finally:
+                    other.kill()
+        figure(f"--kernels {level}, idle", idle, "tokens/s")
+        figure("  with one core busy", beside, "tokens/s")
+        figure("  share", beside / idle, at_least=0.4)
+
+
+def launch(rounds=5):
+    """From launch to the first token, with the model on disk and the kernels compiled before."""
+    for quantize in ("none", "4bit"):
+        seconds = []
+        for _ in range(rounds):
+            with _smol("--quantize", quantize) as server:
+                answer = server.endpoint().chat(prompt_of(8), 1).answer()
+                seconds.append(answer.arrivals[0] - server.launched)
+        figure(f"--quantize {quantize}", statistics.median(seconds), "s", at_most=3.7)
 
 
 def stack(rounds=5):
@@ -145,4 +150,5 @@ def health(rounds=5):
 
 
 if __name__ == "__main__":
-    targets.main({f.__name__: f for f in (throughput, stack, second_turn, arrival, health)})
+    commands = throughput, busy, launch, stack, second_turn, arrival, health
+    targets.main({command.__name__: command for command in commands})

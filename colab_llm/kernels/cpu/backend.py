@@ -114,12 +114,12 @@ class NumbaBackend(KernelBackend):
         self, logits: Tensor, temperatures: list[float], offsets: list[int], noise: Tensor
     ) -> Tensor:
         assert logits.is_contiguous() and logits.dtype == torch.float32
-        operands = np.array(temperatures, np.float32), np.array(offsets, np.int64)
-        tokens, addresses = np.empty(len(offsets), np.int64), (x.ctypes.data for x in operands)
+        scales, starts = np.array(temperatures, np.float32), np.array(offsets, np.int64)
+        tokens = torch.empty(len(offsets), dtype=torch.int64)
         with launching(len(offsets)) as program:
-            arguments = logits, logits.shape[1], *addresses, noise, tokens.ctypes.data
-            program.launch(sampling.draw(), *arguments)
-        return torch.from_numpy(tokens)
+            settings = scales.ctypes.data, starts.ctypes.data
+            program.launch(sampling.draw(), logits, logits.shape[1], *settings, noise, tokens)
+        return tokens
 
     def trace(self, layers: Layers) -> Layers:
         return Traced(layers)

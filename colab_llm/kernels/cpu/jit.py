@@ -94,5 +94,5 @@ def cached(
 def _package_digest() -> bytes:
     here = Path(__file__).parent
     files = sorted([*here.glob("*.py"), here.parent / "blocks.py", here.parent / "trellis.py"])
-    target = f"{numba.__version__} {numba.config.CPU_NAME} {sorted(FEATURES)}"  # type: ignore[attr-defined]
+    target = f"{numba.__version__} {numba.config.CPU_NAME} {sorted(FEATURES)}"
     return hashlib.sha256(target.encode() + b"".join(file.read_bytes() for file in files)).digest()

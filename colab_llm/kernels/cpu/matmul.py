@@ -111,9 +111,9 @@ def _add_integers(
     dots = [[ByteDot(data.zeros(I32), bits) for _ in range(2)] for _ in rows]
     for quad in range(8):
         codes = [decoders.decode_quad(decoder, data, table, quad, half) for half in range(2)]
-        for pair, row in zip(dots, rows, strict=True):
+        for dot_pair, row in zip(dots, rows, strict=True):
             activations = (row + 4 * quad).load(I32, None).spread()
-            for dot, own in zip(pair, codes, strict=True):
+            for dot, own in zip(dot_pair, codes, strict=True):
                 dot.add(own, activations)
     updated = []
     for pair, dot_pair, row in zip(totals, dots, rows, strict=True):

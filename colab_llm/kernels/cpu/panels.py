@@ -72,7 +72,8 @@ def pack_panels(weight: Weight) -> Panels:
 def _by_panel(matrix: Tensor) -> Tensor:
     """[panels, 32, K] from [N, K]."""
     missing = -len(matrix) % PANEL
-    return (pad(matrix, (0, 0, 0, missing)) if missing else matrix).unflatten(0, (-1, PANEL))
+    padded = pad(matrix, (0, 0, 0, missing)) if missing else matrix
+    return padded.reshape(-1, PANEL, matrix.shape[1])
 
 
 def _pack_plain(weight: Tensor) -> Panels:

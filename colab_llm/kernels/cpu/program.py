@@ -109,7 +109,8 @@ class Traced:
         self._layers = layers
         self._program = Program(0)
         self._inputs: list[npt.NDArray[np.generic]] = []
-        self._columns = self._blocks = np.zeros(0, np.int32)
+        self._columns: npt.NDArray[np.int32] = np.zeros((FIELDS, 0), np.int32)
+        self._blocks: npt.NDArray[np.int32] = np.zeros(0, np.int32)
         self._output = torch.empty(0)
 
     def __call__(self, batch: Batch, inputs: list[Tensor]) -> Tensor:
