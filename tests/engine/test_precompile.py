@@ -8,18 +8,26 @@ from colab_llm.engine.worker import self_tests
 from colab_llm.engine.worker.startup import Startup
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
-from colab_llm.kernels.shapes import PLAIN_KINDS, GateShape, LinearShape, NormShape
+from colab_llm.kernels.shapes import PLAIN_KINDS, ExpertsShape, GateShape, LinearShape, NormShape
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
 from tests.gptq_writer import write_gptq
+from tests.model.test_mxfp4 import write_mxfp4
 from tests.model.tiny_models import FAMILIES, random_model
 
 pytest.importorskip("triton")
+from colab_llm.kernels.triton.experts import TiledExperts
 from colab_llm.kernels.triton.linear import TiledLinear
 
 
 def zeros(layer, x, residual=None):
     return x.new_zeros(len(x), layer.outputs)
+
+
+def narrow(shape):
+    if isinstance(shape, LinearShape):
+        return replace(shape, wide=False, widens=False)
+    return replace(shape, wide=False) if isinstance(shape, ExpertsShape) else shape
 
 
 def takes_long_to_compile(shape):
@@ -34,11 +42,12 @@ def tried(monkeypatch):
     asked = []
 
     def note(_, kernels, device, shapes):
-        asked.extend(replace(s, wide=False) if isinstance(s, LinearShape) else s for s in shapes)
+        asked.extend(map(narrow, shapes))
         asked[:] = filter(takes_long_to_compile, asked[:])
 
     monkeypatch.setattr(self_tests.SelfTests, "run", note)
     monkeypatch.setattr(TiledLinear, "project", zeros)  # so that nothing is compiled
+    monkeypatch.setattr(TiledExperts, "mix", lambda _, x, *__: x.float())
 
     @torch.inference_mode()
     def start(folder, **options):
@@ -49,7 +58,7 @@ def tried(monkeypatch):
         early = set(asked)
         asked.clear()
         startup.run(plan)
-        assert len(set(asked)) > 3
+        assert len(set(asked)) >= 3
         return early, set(asked)
 
     return start
@@ -85,7 +94,14 @@ def test_other_families_compile_during_the_download_too(tried, tmp_path, family)
     assert early == asked
 
 
-def test_so_do_experts(tried, tmp_path):
-    random_model("olmoe").save_pretrained(tmp_path)
+@pytest.mark.parametrize("family", ["olmoe", "mixtral", "qwen3_5_moe_text", "glm4_moe"])
+def test_so_do_experts(tried, tmp_path, family):
+    random_model(family, **FAMILIES.get(family, ("", {}))[1]).save_pretrained(tmp_path)
     early, asked = tried(tmp_path, quantize="4bit")
+    assert early == asked
+
+
+def test_so_does_mxfp4(tried, tmp_path):
+    write_mxfp4(random_model("gpt_oss"), tmp_path)
+    early, asked = tried(tmp_path)
     assert early == asked

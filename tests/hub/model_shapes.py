@@ -124,6 +124,6 @@ def folder_of(files, folder):
 
 
 def written(shape, folder):
-    method = None if shape is SMOLLM2 else "mxfp4" if shape is GPT_OSS_20B else "gptq"
+    method = None if shape is SMOLLM2 else "mxfp4" if shape["model_type"] == "gpt_oss" else "gptq"
     group = 32 if shape.get("enable_moe_block") else 128  # its sizes are no multiples of 128
     return folder_of(repo(shape, method, group=group), folder / "model")

@@ -21,9 +21,10 @@ _ANSWERS = {"_local_scalar_dense": 0, "equal": True}  # about a large tensor
 
 class HollowT4(SimulatedT4):
     computes = False
+    watcher = contextlib.nullcontext()  # or a dispatch mode that is to see each operation
 
     def run_operation(self, function, args, kwargs):
-        with _Hollow():
+        with _Hollow(), self.watcher:
             return function(*args, **kwargs)
 
     @contextlib.contextmanager

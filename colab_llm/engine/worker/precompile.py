@@ -17,6 +17,7 @@ from colab_llm.kernels.quantized import WIDTHS
 from colab_llm.kernels.shapes import (
     PLAIN_KINDS,
     AttentionShape,
+    ExpertsShape,
     LinearShape,
     NormShape,
     Shape,
@@ -26,7 +27,8 @@ from colab_llm.kernels.trellis import MULTIPLIERS
 from colab_llm.model.cache_size import attention_shapes
 from colab_llm.model.files import read_json
 from colab_llm.model.layers.experts import holds_experts
-from colab_llm.model.layers.spec import LayerSpec, LinearSpec, fusable_specs
+from colab_llm.model.layers.spec import LayerSpec, LinearSpec, fusable_specs, top_k_of
+from colab_llm.model.quantization import mxfp4
 from colab_llm.model.quantization.exl3 import HALF_WORDS
 from colab_llm.model.quantization.quantize import GROUP
 from colab_llm.model.tree import empty_tree
@@ -77,7 +79,40 @@ def _fused_shapes(plan: Plan, tree: Any, specs: list[LayerSpec]) -> Iterator[Sha
     for mixer in (spec.mixer for spec in specs):
         yield replace(mixer, reuses=None) if isinstance(mixer, AttentionShape) else mixer
     # float32 is the less likely: for the head under DoLa, and for a large model's last MLPs.
-    yield from sorted(_fused_linears(plan, tree, specs), key=lambda shape: shape.wide)
+    shapes = [*_fused_experts(plan, tree, specs), *_fused_linears(plan, tree, specs)]
+    yield from sorted(shapes, key=lambda shape: shape.wide or getattr(shape, "widens", False))
+
+
+def _fused_experts(
+    plan: Plan, tree: Any, specs: list[LayerSpec]
+) -> Iterator[ExpertsShape | LinearShape]:
+    """Each layer's by its first expert, and a router that has a bias."""
+    usual, headers, packed = _usual_form(plan), plan.headers or {}, _packed_modules(plan)
+    if _stated(plan).get("quant_method") == "mxfp4":
+        usual = WeightFormat("mxfp4", 0, 0, 4, mxfp4.GROUP)
+    elif not (plan.quantize or any("experts.0." in name for name in packed)):
+        usual = None
+    for at, (spec, layer) in enumerate(zip(specs, tree.model.layers, strict=True)):
+        if not spec.experts:
+            continue
+        experts, router = (layer.get_submodule(x) for x in (spec.experts, spec.router))
+        count, *sizes = experts.down_proj.shape
+        hidden, inner = sizes[::-1] if experts.is_transposed else sizes
+        names = (packed.get(f"{at}.{spec.experts}.0.{x}_proj", "") for x in ("gate", "down"))
+        gate, down = map(_trellis, [headers] * 2, names, (inner, hidden), (hidden, inner))
+        form = usual or _plain_form(plan, 0, 0)
+        shape = ExpertsShape(
+            (gate, gate) if gate else (replace(form, n=2 * inner, k=hidden),),
+            down or replace(form, n=hidden, k=inner),
+            spec.activation,
+            count,
+            top_k_of(router),
+            sigmoid=hasattr(router, "e_score_correction_bias"),
+            permuted=bool(usual) and _is_permuted(plan),
+        )
+        yield from (shape, replace(shape, wide=True))
+        if getattr(router, "bias", None) is not None:
+            yield LinearShape((_plain_form(plan, count, hidden),), bias=True)
 
 
 def _fused_linears(plan: Plan, tree: Any, specs: list[LayerSpec]) -> Iterator[LinearShape]:
@@ -107,7 +142,9 @@ def _fused_linears(plan: Plan, tree: Any, specs: list[LayerSpec]) -> Iterator[Li
         for shape in expected(prefix, role, linear):
             if not role.startswith("per_layer"):
                 yield shape
-            if role not in ("qkv", "ba", "out"):
+            if role == "gate_up" or (role == "out" and not linear.residual):
+                yield replace(shape, widens=True)
+            elif role not in ("qkv", "ba", "out"):
                 yield replace(shape, wide=True)
 
 

@@ -17,7 +17,7 @@ from colab_llm.kernels.shapes import AttentionShape, GateShape, NormShape, Shape
 from colab_llm.model.layers.experts import read_gated_experts
 from colab_llm.model.layers.mixers import Attention, GatedDeltaNet, LayerInputs
 from colab_llm.model.layers.source import Norm, Source
-from colab_llm.model.layers.spec import LayerSpec, Unfusable
+from colab_llm.model.layers.spec import LayerSpec, Unfusable, top_k_of
 
 
 class FusedLayer(nn.Module):
@@ -204,7 +204,7 @@ def _read_router(spec: LayerSpec, source: Source) -> tuple[list[Projection], Rou
         return weight.new_full((len(weight),), default)
 
     return parts, Routing(
-        top_k=router.top_k if hasattr(router, "top_k") else router.config.top_k_experts,
+        top_k=top_k_of(router),
         normalize=getattr(router, "norm_topk_prob", True),
         sigmoid=hasattr(router, "e_score_correction_bias"),
         bias=per_expert("e_score_correction_bias", 0),

@@ -82,6 +82,10 @@ def rope_of(backbone: Any, layer_type: str | None) -> tuple[torch.Tensor, float]
     return getattr(rotary, f"{prefix}inv_freq"), getattr(rotary, f"{prefix}attention_scaling")
 
 
+def top_k_of(router: Any) -> int:
+    return int(router.top_k if hasattr(router, "top_k") else router.config.top_k_experts)
+
+
 def read_spec(backbone: Any, layer: Any, index: int, earlier: list[LayerSpec]) -> LayerSpec:
     modules = dict(layer.named_modules())
     layer_type = (getattr(backbone.config, "layer_types", None) or [None] * (index + 1))[index]
