@@ -17,7 +17,7 @@ from tests.hub import model_shapes as shapes
 from tests.local_engine import start_on_gpu
 
 pytest.importorskip("triton")
-from tests.simulated_t4.hollow import HollowT4, hollow_tensor
+from tests.simulated_t4.hollow import SMALL_BYTES, HollowT4, hollow_tensor
 
 pytestmark = [pytest.mark.once, pytest.mark.skipif(HAS_GPU, reason="it needs the simulated T4")]
 slow = pytest.mark.slow
@@ -35,7 +35,10 @@ class HollowFile:
         dtypes = {"U8": torch.uint8, "I32": torch.int32, "F16": torch.half, "BF16": torch.bfloat16}
         dtype = dtypes[header.get_dtype()]
         with torch._C.DisableTorchFunction():
-            return hollow_tensor(header.get_shape(), dtype)
+            tensor = hollow_tensor(header.get_shape(), dtype)
+            if name.endswith("qzeros") and tensor.nbytes <= SMALL_BYTES:
+                tensor.fill_(0x77777777)  # symmetric, as the large ones are taken to be
+            return tensor
 
 
 @pytest.fixture
@@ -65,7 +68,13 @@ def test_the_cache_is_a_little_larger_than_planned(hollow_t4, tmp_path, name, kv
     engine, ready = start_on_gpu(folder, cache_tokens=None, kv_cache=kv_cache)
     cache = sum(layer.nbytes for layer in set(engine.runner.cache.layers))
     assert ready.context >= fit.context
-    assert 0.1e9 < cache - fit.room < 0.7e9
+    state = 0 if engine.runner.cache.recurrent is None else engine.runner.cache.recurrent.nbytes
+    assert 0.1e9 < cache + state - fit.room - fit.state < 0.7e9
+
+
+def test_gpt_oss_20b_has_16000_tokens_of_context(hollow_t4, tmp_path):
+    """The test above shows that a start gives at least what is planned."""
+    assert planned(shapes.written(shapes.GPT_OSS_20B, tmp_path)).context >= 16_000
 
 
 @slow

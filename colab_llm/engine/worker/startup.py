@@ -184,7 +184,8 @@ class Startup:
             runners = [self._runner(each, CacheSize(0), context) for each in models]
             with self._tests.blaming(self._ungraphed, "the largest step"):
                 self_tests.run_largest_step(runners[0], sampler, self._chunk(models[0]), context)
-            size = self._cache_that_fits(models, context, slots)
+            held = self_tests.REPLAY_BLOCKS if models[0].recurrent else 0  # slots, by those runners
+            size = self._cache_that_fits(models, context, slots - held)
             del runners
             self._release_memory()
         most = blocks_for(self._settings.cache_tokens or _tokens_in(size))
