@@ -60,14 +60,16 @@ class ImageReader:
     async def _message(self, message: Message, asked_about: set[int]) -> Message:
         parts: list[Part] = []
         for part in message.parts:
-            if isinstance(part, Media):
-                try:
-                    part = await self._image(part)
-                except RequestError as error:
-                    if id(part) in asked_about:
-                        raise
-                    part = f"[{part.kind} omitted: {str(error).removeprefix(f'{part.param}: ')}]"
-            parts.append(part)
+            if not isinstance(part, Media):
+                parts.append(part)
+                continue
+            try:
+                parts.append(await self._image(part))
+            except RequestError as error:
+                if id(part) in asked_about:
+                    raise
+                cause = str(error).removeprefix(f"{part.param}: ")
+                parts.append(f"[{part.kind} omitted: {cause}]")
         message = replace(message, content=tuple(parts))
         return message if message.images else replace(message, content=message.text)
 

@@ -124,7 +124,7 @@ def _about(option: str) -> Iterator[None]:
         raise ModelError(f"{option}: {error}") from error
 
 
-def _embedder(option: str, name: str, token: listing.HubToken) -> EmbedderFootprint:
+def _embedder(option: str, name: str, token: failures.HubToken) -> EmbedderFootprint:
     with _about(option):
         located = listing.locate(name, None, token)
         if not files.stored_bytes(located.sizes):

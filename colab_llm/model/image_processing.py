@@ -35,9 +35,7 @@ VISION_FAMILIES = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
     "gemma3": VisionFamily("gemma3.Gemma3Processor", ("", "<start_of_image>", ""), None, "all"),
     "gemma4": VisionFamily("gemma4.Gemma4Processor", _GEMMA4, None, "windowed"),
-    "gemma4_unified": VisionFamily(
-        "gemma4_unified.Gemma4UnifiedProcessor", _GEMMA4, None, "windowed"
-    ),
+    "gemma4_unified": VisionFamily("gemma4_unified.Gemma4UnifiedProcessor", _GEMMA4, None, "all"),
     "mistral3": VisionFamily("pixtral.PixtralProcessor", ("", "[IMG]", "")),
     # SmolVLM2's processor differs in videos alone, and needs a package for those.
     **dict.fromkeys(

@@ -52,7 +52,7 @@ class VisionTower:
         text: Any = config.get_text_config(decoder=True)
         self.image_token: int = self._config.image_token_id
         self.both_ways = self.family.both_ways
-        if self.both_ways == "windowed" and text.use_bidirectional_attention != "vision":
+        if config.model_type.startswith("gemma4") and text.use_bidirectional_attention != "vision":
             self.both_ways = None
 
     @property

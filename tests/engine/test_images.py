@@ -19,7 +19,10 @@ from colab_llm.chat.vocabulary import Vocabulary
 from colab_llm.engine.messages import Cancel
 from colab_llm.errors import RequestError
 from colab_llm.generation import Chat, Media, Message, Request, ToolCall
+from colab_llm.hub.gpus import GPUS
+from colab_llm.hub.plan import plan_model
 from colab_llm.model.image_processing import VISION_FAMILIES, open_picture, read_processor
+from colab_llm.settings import Settings
 from tests.api.fields.test_images import encoded, saved
 from tests.local_engine import job, run, start, start_on_gpu, tokens
 from tests.model.tiny_models import GEMMA4, HYBRID, MIXED, random_multimodal, tiny_config
@@ -44,6 +47,8 @@ QWEN_IMAGES = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4}
 QWEN_IMAGES |= {"size": {"shortest_edge": 64, "longest_edge": 10**6}}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e2, "mrope_section": [4, 2, 2]}}
 PARTIAL = {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+# What an image's tokens see in the last layer changes no answer, so each kind comes earlier too.
+FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2}
 BOTH_WAYS = {"use_bidirectional_attention": "vision", "pad_token_id": 0}
 # The text side and its changes, the tower, the whole config's changes, the processor's files.
 FAMILIES = {
@@ -58,7 +63,7 @@ FAMILIES = {
         *(QWEN, {}, QWEN_IMAGES, {}),
     ),
     "gemma3": (
-        *("gemma3_text", MIXED, TOWER, {"mm_tokens_per_image": 64}),
+        *("gemma3_text", FOUR_LAYERS, TOWER, {"mm_tokens_per_image": 64}),
         {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 64, "width": 64}},
         {"image_seq_length": 64},
     ),
@@ -72,7 +77,7 @@ FAMILIES = {
     ),
     "gemma4_unified": (
         "gemma4_unified_text",
-        MIXED | BOTH_WAYS | {"global_head_dim": 32},
+        FOUR_LAYERS | BOTH_WAYS | {"global_head_dim": 32, "sliding_window": 80},
         {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16, "initializer_range": 0.3},
         {},
         {"image_processor_type": "Gemma4UnifiedImageProcessor", "patch_size": 4}
@@ -104,7 +109,7 @@ def noise(seed, size=(56, 40)):
 class Seeing:
     """A model on disk, transformers' copy of it, and our engine and prompts."""
 
-    def __init__(self, name, folder, starter=start, **options):
+    def __init__(self, name, folder, **options):
         text, changes, tower, outer, images, processor = FAMILIES[name]
         self.family = VISION_FAMILIES[family := name.split()[0]]
         token = "<image_soft_token>" if family == "gemma3" else self.family.markup[1]
@@ -125,9 +130,10 @@ class Seeing:
         for weight in self.model.parameters():  # Gemma 3's projector starts at zero
             weight.data += 0 if weight.any() else torch.randn_like(weight) * 0.2
         self.model.save_pretrained(folder)
+        self.folder = folder
         (folder / "preprocessor_config.json").write_text(json.dumps(images))
         (folder / "processor_config.json").write_text(json.dumps(processor))
-        self.engine, ready = starter(folder, **options)
+        self.engine, ready = start(folder, **options)
         assert ready.sees, ready.notes
         vocabulary = Vocabulary(tokenizer)
         layouts = ImageLayouts(folder, *ready.sees, vocabulary, ready.context)
@@ -139,8 +145,11 @@ class Seeing:
         prompt = self.prompts.encode(Request(Chat((Message("user", parts),))))
         return job(number, prompt.tokens, 4, images=prompt.images, logprobs=0, **more)
 
-    @torch.no_grad()
     def assert_follows(self, parts, outputs, tolerance=2e-3):
+        assert_gives(self.expected(parts), outputs, tolerance)
+
+    @torch.no_grad()
+    def expected(self, parts):
         markup = "".join(self.family.markup)
         text = "".join(part if isinstance(part, str) else markup for part in parts)
         pictures = [
@@ -157,10 +166,13 @@ class Seeing:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        best = torch.cat(made.logits).log_softmax(1).max(1)
-        assert tokens(outputs) == best.indices.tolist()
-        got = [output.score.logprob for output in outputs]
-        assert got == pytest.approx(best.values.tolist(), abs=tolerance)
+        return torch.cat(made.logits).log_softmax(1).max(1)
+
+
+def assert_gives(best, outputs, tolerance):
+    assert tokens(outputs) == best.indices.tolist()
+    got = [output.score.logprob for output in outputs]
+    assert got == pytest.approx(best.values.tolist(), abs=tolerance)
 
 
 ONE, TWO = noise(1), noise(2)
@@ -193,10 +205,14 @@ def test_the_cpus_own_kernels_do_so_too(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
-def test_a_gpu_does_so_too(gpu, tmp_path, name):
-    seeing = Seeing(name, tmp_path, start_on_gpu)
-    seeing.assert_follows(LONG, run(seeing.engine, seeing.job(0, *LONG))[0], 0.05)
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_vl", "qwen3_5"])
+def test_a_gpu_does_so_too(request, tmp_path, name):
+    seeing = Seeing(name, tmp_path)
+    expected = seeing.expected(LONG)  # first, since the simulated T4 cannot follow its vmap
+    request.getfixturevalue("gpu")
+    engine, ready = start_on_gpu(tmp_path)
+    assert ready.level == "graphs"
+    assert_gives(expected, run(engine, seeing.job(0, *LONG))[0], 0.05)
 
 
 def test_a_second_turn_is_neither_encoded_nor_computed_again(qwen):
@@ -267,3 +283,25 @@ def test_a_tower_that_overflows_float16_computes_in_float32(tmp_path):
     with torch.inference_mode():
         tower._model, tower._dtype = tower._model.half(), torch.float16
     assert torch.allclose(tower.encode(picture).embeddings, expected, atol=0.05, rtol=0.02)
+
+
+def test_a_tower_counts_in_the_plan_and_is_left_out_if_only_the_rest_fits(qwen):
+    def plan(free, **options):
+        settings = Settings.parse(repo_id=qwen.folder, **options)
+        return plan_model(settings, replace(GPUS["T4"], memory=free), torch.float16)
+
+    assert "vision tower" in dict(plan(10**10).rows)
+    assert not plan(10**10, images=False).fit.sees
+    tight = plan(12 * 10**8)
+    assert not tight.fit.sees and "fits only without its vision tower" in " ".join(tight.notes)
+
+
+def test_gemmas_images_are_never_split_when_blocks_run_short(tmp_path):
+    seeing = Seeing("gemma3", tmp_path, cache_tokens=400)
+    seeing.engine.scheduler.chunk = 40
+    asked = [("x" * length, image, "?", TWO) for length in (3, 30, 55) for image in (ONE, TWO)]
+    answers = run(
+        seeing.engine, *(seeing.job(n, *parts, caller=str(n % 3)) for n, parts in enumerate(asked))
+    )
+    for parts, outputs in zip(asked, answers, strict=True):
+        seeing.assert_follows(parts, outputs)
