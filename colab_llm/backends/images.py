@@ -20,7 +20,11 @@ MOST_PIXELS = 40_000_000
 MOST_JPEG_PIXELS = 256_000_000  # a baseline JPEG can be decoded straight to a smaller size
 KEPT_PIXELS = 2048 * 2048  # a larger image is scaled down to this many
 
-# By a file's first bytes. PIL.Image.open is not used, as its own limit on pixels is a global.
+# Pillow has one limit for the whole process, and a phone's 200 megapixels are past it.
+if PIL.Image.MAX_IMAGE_PIXELS:
+    PIL.Image.MAX_IMAGE_PIXELS = max(PIL.Image.MAX_IMAGE_PIXELS, MOST_JPEG_PIXELS)
+
+# By a file's first bytes. PIL.Image.open cannot tell a damaged file from another format.
 _READERS: dict[bytes, type[ImageFile]] = {
     b"\xff\xd8": JpegImagePlugin.JpegImageFile,
     b"\x89PNG": PngImagePlugin.PngImageFile,
@@ -40,6 +44,8 @@ def read_image(media: Media) -> Image:
             return _prepared(file, data)
     except RequestError as error:
         fault = str(error)
+    except PIL.Image.DecompressionBombError:
+        fault = f"The image has over {MOST_JPEG_PIXELS // 10**6} million pixels. Scale it down."
     except Exception:  # Pillow's readers raise many kinds
         fault = "The image is damaged or cut short. Send the whole file again."
     raise RequestError(f"{media.param}: {fault}", media.param)

@@ -104,6 +104,11 @@ def test_a_phone_photo_is_turned_upright_and_scaled_down(seen):
     assert picture.getpixel((900, 100)) == pytest.approx(RED, abs=3)
 
 
+def test_a_photo_of_200_megapixels_is_taken(seen):
+    picture = seen(saved(PIL.Image.new("L", (16320, 12240), 90), "jpeg"))
+    assert (picture.size, picture.getpixel((5, 5))) == ((2364, 1773), (90, 90, 90))
+
+
 def test_a_file_may_be_larger_than_a_body_of_text(seen):
     noise = PIL.Image.frombytes("RGB", (1600, 1600), random.Random(0).randbytes(3 * 1600**2))
     assert seen(saved(noise, compress_level=0)).size == (1600, 1600)
@@ -139,9 +144,10 @@ def claiming(width, height):
         (b"<svg/>", "JPEG, PNG, WebP or GIF"),
         (PNG[:45], "cut short"),
         (claiming(10_000, 5_000), "10000 x 5000 pixels"),
+        (claiming(60_000, 60_000), "million"),
         (b"\xff\xd8" * (2**24 + 9), "over 32 MB"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_an_image_that_cannot_be_taken_is_refused_with_the_cause(ask, backend, data, word):
     reply = ask(data)
