@@ -75,7 +75,7 @@ def of_shape(
             what, run = "the attention kernel", partial(check_attention, lengths=chunk_lengths)
         case RecurrentShape():
             what, run = "the recurrent kernel", partial(check_recurrent, lengths=chunk_lengths)
-    return SelfTest(level, what, partial(run, shape, kernels, device))  # type: ignore[arg-type]
+    return SelfTest(level, what, partial(run, shape, kernels, device))
 
 
 def check_norm(shape: NormShape, kernels: KernelBackend, device: torch.device) -> None:
@@ -194,7 +194,7 @@ def random_weight(
         return torch.rand(shape, device=device) + 0.5
 
     if form.kind in PLAIN_KINDS.values():
-        return (torch.randn(n, k, device=device) / k**0.5).to(getattr(torch, form.kind))
+        return torch.randn(n, k, device=device).div(k**0.5).to(dtype=getattr(torch, form.kind))
     if form.kind in MULTIPLIERS:
         rows, inputs = n + -n % BLOCK, k + -k % BLOCK
         rings = randint(256, (rows // 16, inputs // 16, int(32 * form.bits))).view(torch.int32)
@@ -252,16 +252,16 @@ def check_attention(
     stored(contexts, shape.layout if shape.layout.stored else PLAIN_QKV)
     singles = [Chunk([0], end - 1, table) for end, table in zip(ends[1:], tables[1:], strict=True)]
     # A softcap shows only on scores near it.
-    scale = min(shape.softcap or 8, 24) / 8 * shape.size**-0.5
-    how = scale, shape.window, shape.softcap, randn(shape.heads) if shape.sinks else None
+    scale: float = min(shape.softcap or 8, 24) / 8 * shape.size**-0.5
+    sinks = randn(shape.heads) if shape.sinks else None
+    how = scale, shape.window, shape.softcap, sinks, shape.layout
     for length in lengths:
         ours, reference = stored([*singles, Chunk([0] * length, 5, tables[0])], shape.layout)
-        queries = (split_queries(x[0], shape.kv_heads, shape.layout)[0] for x in (ours, reference))
-        require_agreement("the rotary kernel", *queries)
         got, want = (
-            kernels.attend(*ours, *how, shape.layout),
-            EXACT.attend(*reference, *how, shape.layout),
+            split_queries(x[0], shape.kv_heads, shape.layout)[0] for x in (ours, reference)
         )
+        require_agreement("the rotary kernel", got, want)
+        got, want = kernels.attend(*ours, *how), EXACT.attend(*reference, *how)
         require_agreement(
             "the attention kernel", got, want, TOLERANCE * (1 + 3 * kernels.eight_bit_cache)
         )

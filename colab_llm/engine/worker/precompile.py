@@ -150,7 +150,7 @@ def _fused_linears(plan: Plan, tree: Any, specs: list[LayerSpec]) -> Iterator[Li
 
 def _plain_form(plan: Plan, n: int, k: int) -> WeightFormat:
     dtype = plan.config.dtype if plan.config.dtype in PLAIN_KINDS else torch.float16
-    return WeightFormat(PLAIN_KINDS[dtype], n, k, 8 * dtype.itemsize)  # type: ignore[index, union-attr]
+    return WeightFormat(PLAIN_KINDS[dtype], n, k, 8 * dtype.itemsize)
 
 
 def _stated(plan: Plan) -> Mapping[str, Any]:

@@ -39,8 +39,14 @@ class TiledExperts(ExpertLayer):
         routing = self._routing
         for gate_up, down in product(self._gate_up, self._down):
             yield ExpertsShape(
-                *(gate_up.shape.forms, down.shape.forms[0], self._activation),
-                *(len(routing.bias), routing.top_k, routing.sigmoid, wide, gate_up.shape.permuted),
+                gate_up.shape.forms,
+                down.shape.forms[0],
+                self._activation,
+                len(routing.bias),
+                routing.top_k,
+                routing.sigmoid,
+                wide,
+                gate_up.shape.permuted,
             )
 
     def mix(

@@ -87,7 +87,7 @@ class TiledLinear(Linear):
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         fused = self.fused and len(x) <= FUSED_TOKENS
         if self.parts[0].is_plain:  # cuBLAS needs no compiling, and is as fast at a bare matmul
-            is_bare = self.bias is residual is self.activation is None
+            is_bare = all(each is None for each in (self.bias, residual, self.activation))
             fused = fused and x.dtype == torch.float16 and not is_bare
         return self._project(x, residual, dtype, fused)
 
