@@ -261,7 +261,8 @@ def check_attention(
             split_queries(x[0], shape.kv_heads, shape.layout)[0] for x in (ours, reference)
         )
         require_agreement("the rotary kernel", got, want)
-        got, want = kernels.attend(*ours, *how), EXACT.attend(*reference, *how)
+        got = kernels.attend(ours[0], ours[1], ours[2], *how)
+        want = EXACT.attend(reference[0], reference[1], reference[2], *how)
         require_agreement(
             "the attention kernel", got, want, TOLERANCE * (1 + 3 * kernels.eight_bit_cache)
         )

@@ -29,17 +29,15 @@ def test_with_no_fault_the_fastest_level_serves(t4_engines):
 @pytest.mark.parametrize(
     ("family", "level", "note"),
     [
-        ("gemma4_text", "graphs", "unfused"),
-        ("qwen3_5_moe_text", "eager", "without CUDA graphs"),
+        ("starcoder2", "graphs", "unfused"),
+        ("qwen3_next", "eager", "without CUDA graphs"),
     ],
 )
 def test_each_path_starts_on_a_gpu_and_says_what_it_lacks(
     t4_engines, tiny, tmp_path, family, level, note
 ):
     t4_engines()
-    model = random_model(
-        family, vocab_size=320, vocab_size_per_layer_input=320, **FAMILIES[family][1]
-    )
+    model = random_model(family, vocab_size=320, **FAMILIES[family][1])
     model.save_pretrained(tmp_path)
     for file in tiny.glob("tokenizer*"):
         shutil.copy(file, tmp_path)

@@ -10,7 +10,8 @@ from tests.model.tiny_models import FAMILIES, prompts, random_model
 
 pytestmark = [pytest.mark.once, pytest.mark.kernels]
 GEMMA4_MOE = {"enable_moe_block": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
-GEMMA4_MOE |= {"global_head_dim": 16}
+# Its tiny router is so near to ties that float16 would pick other experts, so it takes all four.
+GEMMA4_MOE |= {"global_head_dim": 16, "top_k_experts": 4}
 SLOW = (
     "gemma2 gemma3_text gemma4_text qwen3_5_text gpt_oss mixtral qwen2_moe qwen3_moe glm4 glm4_moe"
 )
