@@ -80,7 +80,8 @@ def matmul(
         launch = choose_launch(weight, len(x), processors)
         programs, tokens = triton.cdiv(len(x), 8 * launch.octets), len(x)
     # Left to itself, ptxas may spill to reach a round number. 168 lets 12 warps share an SM.
-    registers = None if routes is None else 96
+    is_light = form.bits == 4 and weight.groups is not None
+    registers = None if routes is None else 64 if is_light else 96
     if launch.octets > 1:
         registers = 255 if form.bits in (3, 8, 16) else 168
     _matmul[programs, weight.rows // 16 // launch.tiles](
