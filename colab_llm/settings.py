@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -105,6 +106,33 @@ def _named_by(pasted: str) -> dict[str, str]:
     return named
 
 
+def repo_and_revision(pasted: str) -> tuple[str, str | None]:
+    named = _named_by(pasted)
+    return named["repo_id"], named.get("revision")
+
+
+def _named_paths(value: Any) -> object:
+    """From NAME=PATH items, or a mapping. A path alone is named after its last part."""
+    named: dict[str, tuple[str, str]] = {}
+    items: Any = value.items() if isinstance(value, dict) else _items(value)
+    for item in items if isinstance(items, Iterable) else [items]:
+        if isinstance(item, str | os.PathLike):
+            name, equals, path = os.fspath(item).partition("=")
+            item = (name, path) if equals else (Path(repo_and_revision(name)[0]).name, name)
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise ValueError("give each as NAME=PATH")
+        name, path = (str(_unwrapped(str(each))) for each in item)
+        if not (path and re.fullmatch(r"\w[\w./:-]{0,127}", name)):
+            raise ValueError("give each as NAME=PATH, with letters, digits and ./:-_ in the name")
+        if name.casefold() in named:
+            raise ValueError("two of them have one name")
+        named[name.casefold()] = name, path
+    return tuple(named.values())
+
+
+_Adapters = Annotated[tuple[tuple[str, str], ...], NoDecode, BeforeValidator(_named_paths)]
+
+
 def default_state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "colab_llm").expanduser()
 
@@ -168,6 +196,10 @@ class ModelSettings(_Options):
     """A Hub id or URL, a folder or a GGUF file. Default: Qwen3-8B-AWQ, or SmolLM2 on a CPU."""
     revision: str | None = None
     """The branch, tag or commit to download."""
+    base_model: str | None = None
+    """The base for an adapter in --repo-id, such as a quantized edition. Default: its own."""
+    adapters: _Adapters = ()
+    """LoRA adapters to serve beside the model: NAME=PATH, with commas. PATH may be a Hub id."""
     model_basename: str | None = None
     """The weights file without its extension, where a repo holds several variants."""
     safetensor: bool = True
@@ -241,8 +273,9 @@ class ModelSettings(_Options):
     def _tidy(cls, given: dict[str, Any]) -> dict[str, Any]:
         """A Hub URL names a repo, and perhaps its branch or file."""
         given = super()._tidy(given)
-        if isinstance(given.get("repo_id"), os.PathLike):
-            given["repo_id"] = os.fspath(given["repo_id"])
+        for name in ("repo_id", "base_model"):
+            if isinstance(given.get(name), os.PathLike):
+                given[name] = os.fspath(given[name])
         # An upstream's name for its model stays as it is: Ollama's may be hf.co/REPO:QUANT.
         if isinstance(given.get("repo_id"), str) and not given.get("upstream"):
             for name, value in _named_by(given.pop("repo_id")).items():

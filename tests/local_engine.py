@@ -24,7 +24,7 @@ def start(repo_id, level=None, **options):
     device = Device.select(settings.device)
     level = level or ("numba" if settings.dtype == "auto" else "torch")
     plan = plan_model(settings, device, device.dtype(settings.dtype))
-    for each in plan.with_draft:
+    for each in plan.downloads:
         downloads.download(each.source, each.files, lambda _: None)
     return Startup(settings, device, level, lambda _: None).run(plan)
 

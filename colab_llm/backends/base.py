@@ -40,6 +40,13 @@ class ModelInfo:
     lacks: frozenset[str] = frozenset()  # fields of Sampling that this engine refuses
     sees: bool = False  # a Chat may hold Images
     thinks: bool = False  # as far as is known
+    adapters: tuple["ModelInfo", ...] = ()  # served beside it
+
+    def named(self, name: str | None) -> "ModelInfo":
+        """The adapter of that name, in any letter case or with Ollama's tag. Else the base."""
+        wanted = (name or "").strip().casefold()
+        spellings = wanted, wanted.removesuffix(":latest")
+        return next((each for each in self.adapters if each.name.casefold() in spellings), self)
 
 
 class Inference(Protocol):

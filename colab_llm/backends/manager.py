@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from colab_llm.backends.base import Backend, ModelInfo, Status
 from colab_llm.backends.media import ImageReader, as_text
@@ -127,7 +128,7 @@ class ModelManager:
             raise BusyError("A model is still loading. Change it once that has ended.")
 
     async def begin_switch(
-        self, repo_id: str, revision: str | None
+        self, repo_id: str, revision: str | None, **options: Any
     ) -> asyncio.Future[ColabLLMError | None]:
         """Check the new model while the old one serves, and begin. Raises ColabLLMError.
 
@@ -136,7 +137,7 @@ class ModelManager:
         self.require_switchable()
         self.failure, self._cancelled = None, False
         try:
-            settings = self._settings_for(repo_id, revision)
+            settings = self._settings_for(repo_id, revision, options)
             self.target = settings.repo_id
             backend = await on_daemon_thread(self._checked_backend, settings)
         except Exception as error:
@@ -238,11 +239,13 @@ class ModelManager:
         require_model(listing, settings)
         return open_backend(settings, self._hub_token, listing)
 
-    def _settings_for(self, repo_id: str, revision: str | None) -> ModelSettings:
+    def _settings_for(
+        self, repo_id: str, revision: str | None, options: dict[str, Any]
+    ) -> ModelSettings:
         kept = {name: getattr(self.settings, name) for name in _KEPT}
         if self.settings.replicas > 1 or self.settings.engine == "vllm":  # else it was llama.cpp's
             kept["upstream_slots"] = self.settings.upstream_slots
-        settings = ModelSettings.parse(repo_id=repo_id, revision=revision, **kept)
+        settings = ModelSettings.parse(repo_id=repo_id, revision=revision, **kept | options)
         if not settings.repo_id:
             raise SettingsError("Name the new model, such as Qwen/Qwen3-8B-AWQ.")
         return settings

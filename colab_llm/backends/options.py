@@ -17,7 +17,7 @@ _NAMES: dict[EngineKind, str] = {
 _APPLY_TO: dict[tuple[EngineKind, ...], tuple[str, ...]] = {
     ("ours",): (
         *("model_basename", "model_type", "quantize", "dola_layers", "kernels"),
-        *("draft_model", "replicas"),
+        *("draft_model", "replicas", "base_model", "adapters"),
     ),
     ("llama",): ("model_file", "gpu_layers"),
     ("vllm",): ("engine", "tensor_parallel_size", "pipeline_parallel_size", "ray_address"),
@@ -41,5 +41,16 @@ def refuse_foreign_options(settings: ModelSettings, *possible: EngineKind) -> No
                     f"{flag(name)}{variable} is for {theirs}, and does not apply to "
                     f"{_NAMES[possible[0]]}. Leave it out."
                 )
+    if settings.adapters and settings.replicas > 1:
+        raise SettingsError(
+            "--adapters does not work with --replicas. Drop one, or give one adapter as --repo-id."
+        )
     if settings.upstream_slots and possible == ("ours",) and settings.replicas == 1:
         raise SettingsError("--upstream-slots does not apply to our own engine. Leave it out.")
+
+
+def adapter_in_vllm(name: str) -> SettingsError:
+    return SettingsError(
+        f"{name} is an adapter, which only our own engine serves. Drop --engine vllm, or give a "
+        "model that it has been merged into."
+    )

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from colab_llm.backends.base import Backend
 from colab_llm.backends.local.backend import LocalBackend
-from colab_llm.backends.options import refuse_foreign_options
+from colab_llm.backends.options import adapter_in_vllm, refuse_foreign_options
 from colab_llm.errors import ModelError
 from colab_llm.hub import gguf
 from colab_llm.model import files
+from colab_llm.model.adapter_config import CONFIG, AdapterConfig, is_adapter
 from colab_llm.settings import ModelSettings
 
 # The Hub's client and the other backends are slow to import, so each is imported where it is used.
@@ -96,6 +97,12 @@ def require_model(listing: ListedModel, settings: ModelSettings) -> None:
         chosen = gguf.choose(source.sizes, listing.model_file, 0)
         if not source.missing(chosen.files[:1]):
             gguf.read_header(source.folder / chosen.files[0])
+        return
+    if is_adapter(source.sizes):
+        if settings.engine == "vllm":
+            raise adapter_in_vllm(source.name)
+        fetch(source, [CONFIG])
+        AdapterConfig.read(source.folder, source.name)
         return
     if not files.stored_bytes(source.sizes):
         # ExLlama's repos keep their weights on branches, among which the plan picks.

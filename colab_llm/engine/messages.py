@@ -40,6 +40,7 @@ class Job:
     best: int = 1
     images: tuple[PromptImage, ...] = ()
     encoded: tuple[EncodedImage, ...] = ()  # the engine puts these in their place
+    adapter: int = 0  # from 1, in the order of --adapters, or 0 for the base model
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Located:
     name: str
     folder: Path
     notes: tuple[str, ...] = ()  # the plan
+    fine_tune: Path | None = None  # the adapter of --repo-id, whose base is in `folder`
+    adapters: tuple[tuple[str, Path], ...] = ()  # those of --adapters, with their names
 
 
 @dataclass(frozen=True)

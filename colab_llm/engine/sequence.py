@@ -62,7 +62,7 @@ class Sequence:
     def chunk(self, start: int, end: int, drafts: Collection[int] = ()) -> Chunk:
         tokens, lag = self.tokens[start:end] + array("i", drafts), start - self.committed
         common = self.blocks, self.slot, self.long, self.window_blocks
-        chunk = Chunk(tokens, start, *common, lag, len(drafts))
+        chunk = Chunk(tokens, start, *common, lag, len(drafts), adapter=self.job.adapter)
         if not (images := self.job.encoded):
             return chunk
         shift = next((each.rope_shift for each in reversed(images) if each.end <= start), 0)
@@ -104,4 +104,4 @@ class Sequence:
         """
         images = self._images_in(index * BLOCK_SIZE, (index + 1) * BLOCK_SIZE)
         digests = tuple(each.digest for each in images)
-        return digests if index else (self.job.caller, self.long, *digests)
+        return digests if index else (self.job.caller, self.job.adapter, self.long, *digests)

@@ -10,7 +10,7 @@ from colab_llm.settings import ModelSettings
 _OF_THE_SERVED_MODEL = (
     *("revision", "model_basename", "model_type", "model_file"),
     *("max_seq_len", "compress_pos_emb", "quantize", "draft_model", "embedding_model"),
-    "rerank_model",
+    *("rerank_model", "base_model", "adapters"),
 )
 SHARED_TOKENS = 0.95  # of the smaller vocabulary: editions of a family add control tokens
 

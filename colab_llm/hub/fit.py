@@ -50,6 +50,7 @@ class Fit:
     embedder: int = 0  # bytes of RAM, for the reranker too
     sees: bool = False  # the vision tower is loaded
     multi_token_head: int = 0  # bytes, where it is to be loaded
+    adapter_values: int = 0
 
     @property
     def weights(self) -> int:
@@ -60,10 +61,14 @@ class Fit:
         return self.sees * (self.footprint.tower * self.dtype.itemsize + TOWER_WORKING_BYTES)
 
     @property
+    def adapters(self) -> int:
+        return self.adapter_values * self.dtype.itemsize
+
+    @property
     def beside(self) -> int:
         """What the other models take of the device's memory."""
         draft = self.draft.weights if self.draft else self.multi_token_head
-        return self.tower + draft + (0 if self.device.is_gpu else self.embedder)
+        return self.tower + self.adapters + draft + (0 if self.device.is_gpu else self.embedder)
 
     @property
     def working(self) -> int:
@@ -113,6 +118,7 @@ class Fit:
         ram = beside_a_gpu if self.device.is_gpu else self.taken + self.state + self.room
         return [
             ("weights", gigabytes(self.weights)),
+            *([("adapters", gigabytes(self.adapters))] if self.adapters else []),
             *([("vision tower", gigabytes(self.tower))] if self.sees else []),
             *([("draft model", gigabytes(self.draft.weights))] if self.draft else []),
             *(
@@ -143,6 +149,8 @@ class Fit:
         """Other options and devices under which it holds."""
         if self.draft and replace(self, draft=None).holds():
             yield "no --draft-model"
+        if self.settings.adapters and replace(self, adapter_values=0).holds():
+            yield "fewer --adapters"
         if self.embedder and replace(self, embedder=0).holds():
             given = (name for name in _BESIDE if getattr(self.settings, name))
             yield f"no {' or '.join(map(flag, given))}"

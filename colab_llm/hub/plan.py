@@ -10,16 +10,18 @@ from transformers import PreTrainedConfig
 
 from colab_llm.errors import ModelError, SettingsError
 from colab_llm.hub import downloads, failures, listing
+from colab_llm.hub.adapters import PlannedAdapter
 from colab_llm.hub.draft import draft_settings, require_same_tokens
 from colab_llm.hub.fit import WORKING_BYTES, Fit, gigabytes
 from colab_llm.hub.footprint import EMBEDDER_RUNTIME_BYTES, EmbedderFootprint, Footprint
 from colab_llm.kernels.device import Device
 from colab_llm.model import files
+from colab_llm.model.adapter_config import is_adapter
 from colab_llm.model.config import context_limit, read_config, ropes
 from colab_llm.model.image_processing import PROCESSOR_FILES, VISION_FAMILIES
 from colab_llm.model.quantization import reader_for
 from colab_llm.model.quantization.reader import Reader
-from colab_llm.settings import ModelSettings
+from colab_llm.settings import ModelSettings, repo_and_revision
 
 ROOMY_CONTEXT = 8192  # a branch with more bits is not worth a context shorter than this
 
@@ -36,6 +38,21 @@ class Plan:
     draft: "Plan | None"
     embedders: tuple[EmbedderFootprint, ...]  # the embedding model and the reranker
     choices: tuple[str, ...] = ()  # what was chosen for the owner, and why
+    fine_tune: PlannedAdapter | None = None  # that of --repo-id. `source` is then its base
+    adapters: tuple[PlannedAdapter, ...] = ()  # beside the base
+
+    @property
+    def name(self) -> str:
+        return self.fine_tune.name if self.fine_tune else self.source.name
+
+    @property
+    def all_adapters(self) -> tuple[PlannedAdapter, ...]:
+        return (self.fine_tune,) if self.fine_tune else self.adapters
+
+    @property
+    def downloads(self) -> list["Plan | PlannedAdapter"]:
+        """What the engine reads. The small ones come first."""
+        return [*self.all_adapters, *self.with_draft]
 
     @property
     def quantize(self) -> bool:
@@ -48,7 +65,7 @@ class Plan:
 
     @property
     def rows(self) -> list[tuple[str, str]]:
-        models = [each for each in (self, self.draft, *self.embedders) if each]
+        models = [*self.downloads, *self.embedders]
         stored = sum(each.source.sizes[name] for each in models for name in each.files)
         missing = any(each.source.missing(each.files) for each in models)
         coming = "" if missing else ", there already"
@@ -79,7 +96,8 @@ def plan_model(settings: ModelSettings, device: Device, dtype: torch.dtype) -> P
 def plan_source(
     source: listing.Source, settings: ModelSettings, device: Device, dtype: torch.dtype
 ) -> Plan:
-    draft = None
+    fine_tune, adapters = _adapters(source, settings)
+    source, draft = fine_tune.locate_base(settings) if fine_tune else source, None
     if settings.draft_model:
         with _about("--draft-model"):
             located = listing.locate(settings.draft_model, None, source.token)
@@ -90,7 +108,14 @@ def plan_source(
     }
     embedders = tuple(_embedder(flag, name, source.token) for flag, name in beside.items() if name)
     make = partial(
-        _plan, settings=settings, device=device, dtype=dtype, draft=draft, embedders=embedders
+        _plan,
+        settings=settings,
+        device=device,
+        dtype=dtype,
+        draft=draft,
+        embedders=embedders,
+        fine_tune=fine_tune,
+        adapters=adapters,
     )
     on_branches = source.revision == "main" and not files.stored_bytes(source.sizes)
     plan = _from_branches(source, make) if on_branches else make(source)
@@ -122,6 +147,29 @@ def _about(option: str) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{option}: {error}") from error
+
+
+def _adapters(
+    source: listing.Source, settings: ModelSettings
+) -> tuple[PlannedAdapter | None, tuple[PlannedAdapter, ...]]:
+    """The one that `source` is, or else those of --adapters."""
+    if is_adapter(source.sizes):
+        if settings.adapters:
+            raise SettingsError(
+                f"{source.name} is an adapter itself. Give its base as --repo-id, and list it in "
+                "--adapters with the others."
+            )
+        return PlannedAdapter.of(source.name, source, settings), ()
+    if settings.base_model:
+        raise SettingsError(f"{source.name} is no adapter, so it has no base. Drop --base-model.")
+    adapters = []
+    for name, path in settings.adapters:
+        if name.casefold() == source.name.casefold():
+            raise SettingsError(f"--adapters: {name} is the base's name. Pick another.")
+        with _about("--adapters"):
+            located = listing.locate(*repo_and_revision(path), source.token)
+            adapters.append(PlannedAdapter.of(name, located, settings))
+    return None, tuple(adapters)
 
 
 def _embedder(option: str, name: str, token: failures.HubToken) -> EmbedderFootprint:
@@ -158,11 +206,15 @@ def _plan(
     dtype: torch.dtype,
     draft: Plan | None,
     embedders: tuple[EmbedderFootprint, ...],
+    fine_tune: PlannedAdapter | None,
+    adapters: tuple[PlannedAdapter, ...],
 ) -> Plan:
     if not ("config.json" in source.sizes and files.stored_bytes(source.sizes)):
         raise _no_model(source)
     _fetch(source, files.config_files(source.sizes, settings.trust_remote_code))
     reader, config = reader_for(source.folder), read_config(source.folder, settings)
+    if fine_tune:
+        fine_tune.resize_vocabulary(config)
     if reader and settings.quantize == "4bit":
         raise ModelError(
             f"{source.name} is quantized already, and a second rounding would spoil it. "
@@ -178,10 +230,14 @@ def _plan(
     fit = Fit(settings, config, footprint, limit, device, dtype, device.free_bytes(), quantize)
     ram = sum(each.weights for each in embedders) + EMBEDDER_RUNTIME_BYTES * bool(embedders)
     fit = replace(fit, draft=draft.fit if draft else None, embedder=ram)
+    fit = replace(fit, adapter_values=sum(each.values for each in (fine_tune, *adapters) if each))
     if settings.speculate and not draft:
         with_head = replace(fit, multi_token_head=_multi_token_bytes(config, headers or {}))
         fit = with_head if with_head.holds(ROOMY_CONTEXT) else fit
     plan = Plan(source, config, reader, names, headers, limit, fit, draft, embedders)
+    plan = replace(plan, fine_tune=fine_tune, adapters=adapters)
+    if fine_tune:
+        plan = _noting(plan, f"{fine_tune.name} is an adapter, and runs on {source.name}.")
     if reader or settings.quantize != "auto" or fit.holds():
         return plan
     return _noting(
@@ -273,7 +329,7 @@ def _no_model(source: listing.Source) -> ModelError:
     if empty := [n for n, size in source.sizes.items() if n.endswith(".safetensors") and not size]:
         return ModelError(f"{empty[0]} in {where} is empty. Download it again.")
     if "adapter_config.json" in source.sizes:
-        return ModelError(f"{where} is an adapter. Give a model that it has been merged into.")
+        return ModelError(f"{where} is an adapter. Give a whole model here.")
     if "params.json" in source.sizes and "config.json" not in source.sizes:
         return ModelError(
             f"{where} has no config.json: it is in its maker's own layout. "
@@ -282,6 +338,9 @@ def _no_model(source: listing.Source) -> ModelError:
     lacks = "config.json" if "config.json" not in source.sizes else "weights (*.safetensors)"
     inner = sorted(
         name.rpartition("/")[0] for name in source.sizes if name.endswith("/config.json")
+    )
+    inner = inner or sorted(
+        name.rpartition("/")[0] for name in source.sizes if name.endswith("/adapter_config.json")
     )
     if inner and source.revision is None:
         return ModelError(f"{where} has no {lacks}. Did you mean {source.folder / inner[0]}?")

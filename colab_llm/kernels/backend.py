@@ -56,6 +56,10 @@ class KernelBackend(ABC):
         """None for as it is stored."""
         return self.dtype
 
+    @property
+    def adapter_dtype(self) -> torch.dtype:
+        return self.dtype
+
     def use_threads(self, count: int) -> None:
         """For the work that it does on the CPU."""
         torch.set_num_threads(count)
@@ -117,6 +121,17 @@ class KernelBackend(ABC):
     @abstractmethod
     def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
         """All are float32 [T, size], and the rows of `factor` may lie apart."""
+
+    def activate(self, halves: Tensor, activation: Activation) -> Tensor:
+        return activation(*halves.chunk(2, 1))
+
+    def mask_columns(
+        self, x: Tensor, owners: Tensor, adapters: Tensor, memo: dict[object, Tensor], key: object
+    ) -> None:
+        """Zero x where a column's owner is not its row's adapter. Equal owners have one `key`."""
+        if key not in memo:
+            memo[key] = owners != adapters[:, None]
+        x.masked_fill_(memo[key], 0)
 
     @abstractmethod
     def gated_delta(

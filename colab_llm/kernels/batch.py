@@ -11,7 +11,7 @@ from torch import Tensor
 
 from colab_llm.kernels.blocks import NULL_BLOCK, Chunk, blocks_for
 
-FIELDS = 10  # that `pack` writes for each token: those of `Batch`, in its order
+FIELDS = 11  # that `pack` writes for each token: those of `Batch`, in its order
 
 
 class Span(NamedTuple):
@@ -45,6 +45,7 @@ class Batch:
     drafts: Tensor
     long: Tensor
     rope_shifts: Tensor
+    adapters: Tensor
     blocks: Tensor  # int32: the block tables, end to end
     packed: Tensor  # what all of those are views of
     spans: Sequence[Span]
@@ -79,7 +80,15 @@ def pack(chunks: Sequence[Chunk], rows: int) -> tuple[npt.NDArray[np.int32], lis
         for blocks in filter(len, (chunk.blocks, chunk.window_blocks)):
             tables.append(blocks[:count])  # type: ignore[arg-type]
             table_end += count
-        common = table, table_end - count, chunk.slot, chunk.drafts, chunk.long, chunk.rope_shift
+        common = (
+            table,
+            table_end - count,
+            chunk.slot,
+            chunk.drafts,
+            chunk.long,
+            chunk.rope_shift,
+            chunk.adapter,
+        )
         entries += [
             (token, chunk.position + at, length - at, 0 if at else 1 + chunk.lag, *common)
             for at, token in enumerate(chunk.tokens)

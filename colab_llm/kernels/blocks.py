@@ -46,6 +46,7 @@ class Chunk(NamedTuple):
     drafts: int = 0  # its last tokens, which may be wrong: the recurrent state does not take them
     rope_shift: int = 0  # added to positions for the rope alone, after Qwen's images
     images: Sequence[EncodedImage] = ()  # those that it holds a part of
+    adapter: int = 0  # from 1, or 0 for the base model
 
 
 class CacheSize(NamedTuple):

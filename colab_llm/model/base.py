@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.batch import Batch
 from colab_llm.kernels.blocks import CacheSize, Chunk
+from colab_llm.kernels.low_rank import AdapterSelection
 from colab_llm.kernels.reference.linear import slow_note
 from colab_llm.kernels.shapes import AttentionShape, RecurrentShape, Shape
 from colab_llm.model.layers.longrope import LongRope
@@ -53,10 +54,16 @@ class Model(ABC):
     longrope: LongRope | None
     attention: Sequence[AttentionShape] = ()  # the calls that go through blocks, in order
     recurrent: Sequence[RecurrentShape] = ()  # the layers that keep their state in our slots
+    selection: AdapterSelection | None = None  # where adapters are served beside the base
 
     @abstractmethod
     def hidden_states(self, batch: Batch, cache: Cache) -> Tensor:
         """[T, hidden size], after the last norm."""
+
+    def select_adapters(self, adapters: Tensor) -> None:
+        """For the tokens that its layers are given next."""
+        if self.selection:
+            self.selection.use(adapters)
 
     def traced(self, cache: Cache) -> Callable[[Batch], Tensor]:
         """`hidden_states` on one cache, perhaps faster. It calls no hooks of the layers."""

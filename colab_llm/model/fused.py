@@ -82,6 +82,7 @@ class FusedModel(Model):
 
     def _inputs(self, batch: Batch) -> list[Tensor]:
         """What the layers take, a row a token: embeddings, each rope, and any per-layer inputs."""
+        self.select_adapters(batch.adapters)
         backbone = self.tree.model
         x = nn.functional.embedding(batch.tokens, self.embedding).float()
         if self._embedding_scale != 1:
@@ -107,6 +108,7 @@ class FusedModel(Model):
         return inputs
 
     def _run_layers(self, cache: Cache, batch: Batch, inputs: list[Tensor]) -> Tensor:
+        self.select_adapters(batch.adapters)  # a traced program has a batch of its own
         x, *rest = inputs
         ropes = {kind: (rest.pop(0), rest.pop(0)) for kind in self.ropes}
         per_layer = rest[0].chunk(len(self.specs), 1) if rest else [None] * len(self.specs)

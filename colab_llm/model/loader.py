@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.linear import Linear
 from colab_llm.kernels.shapes import Shape
+from colab_llm.model.adapted import check_adapters
 from colab_llm.model.base import Model
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.fused import FusedModel, matches_transformers, read_ropes
@@ -24,7 +25,7 @@ from colab_llm.model.paged import PagedModel
 from colab_llm.model.paths import fastest_path
 from colab_llm.model.quantization.reader import Reader
 from colab_llm.model.tree import empty_tree, layers_of
-from colab_llm.model.weights import Weights
+from colab_llm.model.weights import OpenWeights, Weights
 
 
 def load_model(
@@ -35,10 +36,11 @@ def load_model(
     report: Callable[[float], None] = lambda _: None,
     quantize: bool = False,
     self_test: Callable[[Iterable[Shape]], None] = lambda _: None,
+    open_weights: OpenWeights = Weights,
 ) -> Model:
     """`self_test` is given the shapes of the kernels before they first run."""
     tree = empty_tree(config)
-    weights, (path, layers) = Weights(tree, checkpoint, reader, quantize), layers_of(tree)
+    weights, (path, layers) = open_weights(tree, checkpoint, reader, quantize), layers_of(tree)
     embedding, head = tree.get_input_embeddings(), tree.get_output_embeddings()
     tied = head is not None and head.weight is embedding.weight
     # Before the layers, since the head needs the most room to load.
@@ -75,6 +77,8 @@ def load_model(
         unfused = fastest_path(PagedModel(tree=tree, kernels=kernels, backbone=tree, **common))
         model = replace(unfused, norms=fuse_norms(tree, kernels))
     self_test(model.shapes())
+    model = replace(model, selection=weights.selection)
+    check_adapters(model)
     return model
 
 

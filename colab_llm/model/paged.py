@@ -58,6 +58,7 @@ class PagedModel(TransformersModel):
         yield from super().notes()
 
     def hidden_states(self, batch: Batch, cache: Cache) -> Tensor:
+        self.select_adapters(batch.adapters)
         if self.longrope:
             self.longrope.long = batch.long
         for span in batch.spans:

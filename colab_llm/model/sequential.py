@@ -58,6 +58,7 @@ class SequentialModel(TransformersModel):
 
     def _advance(self, span: Span, batch: Batch, states: dict[int, Any]) -> Tensor:
         tokens = batch.tokens[span.row : span.row + span.length].long()
+        self.select_adapters(batch.adapters[span.row, None])
         if self.longrope:
             self.longrope.long = batch.long[span.row, None]
         if not span.position:

@@ -23,7 +23,7 @@ from colab_llm.model.image_processing import VISION_FAMILIES, read_image_process
 from colab_llm.model.paged import PagedModel
 from colab_llm.model.quantization.reader import Reader
 from colab_llm.model.tree import without_storage
-from colab_llm.model.weights import Weights
+from colab_llm.model.weights import OpenWeights, Weights
 
 _OTHER_PARTS = ("language_model", "text_model", "audio_tower", "embed_audio")
 
@@ -43,11 +43,12 @@ class VisionTower:
         checkpoint: Checkpoint,
         reader: Reader | None,
         dtype: torch.dtype,
+        open_weights: OpenWeights = Weights,
     ) -> None:
         self.family, self.device = VISION_FAMILIES[config.model_type], checkpoint.device
         self._config: Any = config
         self._processor, self._dtype = read_image_processor(folder), dtype
-        self._model = _load(config, checkpoint, reader, dtype)
+        self._model = _load(config, checkpoint, reader, dtype, open_weights)
         self._overflows = False  # float16 has been seen to be too narrow for it
         text: Any = config.get_text_config(decoder=True)
         self.image_token: int = self._config.image_token_id
@@ -123,12 +124,16 @@ class VisionTower:
 
 
 def _load(
-    config: PreTrainedConfig, checkpoint: Checkpoint, reader: Reader | None, dtype: torch.dtype
+    config: PreTrainedConfig,
+    checkpoint: Checkpoint,
+    reader: Reader | None,
+    dtype: torch.dtype,
+    open_weights: OpenWeights,
 ) -> Any:
     """The whole model less its other parts. Quantized weights are expanded."""
     with without_storage():
         tree = AutoModelForImageTextToText.from_config(copy.deepcopy(config), dtype=torch.float32)
-    weights, model = Weights(tree, checkpoint, reader), tree.model.eval()
+    weights, model = open_weights(tree, checkpoint, reader, False), tree.model.eval()
     for name in _OTHER_PARTS:
         setattr(model, name, None)
     for path, module in model.named_modules(prefix="model"):
@@ -139,6 +144,7 @@ def _load(
             if name not in module._non_persistent_buffers_set:
                 buffer = weights.tensor(f"{path}.{name}", buffer.shape, buffer.dtype)
             setattr(module, name, buffer.to(weights.device))
+    weights.require_tower_adapted()
     return model
 
 

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,9 +13,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from colab_llm.errors import ModelError
-from colab_llm.kernels.linear import Packed, Projection
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.linear import Linear, Packed, Projection
+from colab_llm.kernels.low_rank import AdapterSelection
 from colab_llm.kernels.quantized import QuantizedWeight
 from colab_llm.kernels.reference.backend import EXACT
+from colab_llm.kernels.shapes import Activation
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.quantization import looks_quantized, mxfp4, reader_by_tensors
 from colab_llm.model.quantization.quantize import quantize
@@ -28,6 +31,8 @@ _SWITCHES = {"gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b"}
 
 
 class Weights:
+    selection: AdapterSelection | None = None  # where adapters are served beside the base
+
     def __init__(
         self, tree: Any, checkpoint: Checkpoint, reader: Reader | None, pack: bool = False
     ) -> None:
@@ -121,6 +126,19 @@ class Weights:
             return Projection(plain.contiguous(), bias)
         return self.matrix(plain, bias)
 
+    def updates(self, module: str) -> bool:
+        """Whether an adapter adds to a linear module."""
+        return False
+
+    def linear(
+        self,
+        kernels: KernelBackend,
+        modules: Mapping[str, Sequence[Projection]],
+        activation: Activation | None = None,
+    ) -> Linear:
+        """One layer for some modules end to end, from each one's path and projections."""
+        return kernels.linear([part for parts in modules.values() for part in parts], activation)
+
     def matrix(self, plain: Tensor, bias: Tensor | None) -> Projection:
         plain = plain.contiguous()
         return Projection(quantize(plain) if self._pack else plain, bias)
@@ -147,6 +165,9 @@ class Weights:
                     f"The weights hold {path}.{found[1]}, but config.json ends before it. "
                     "Check that both are from the same model."
                 )
+
+    def require_tower_adapted(self) -> None:
+        """Raises ModelError if an adapter's change to the vision tower was passed over."""
 
     def _learn_names(self, transforms: list[Any]) -> None:
         """transformers knows how each family's files differ from its tree."""
@@ -206,3 +227,6 @@ class Weights:
         if result.shape != tuple(shape):
             raise self._checkpoint.misfit(sources[0][0], f"{name} has to be {list(shape)}")
         return result
+
+
+OpenWeights = Callable[[Any, Checkpoint, Reader | None, bool], Weights]  # the class, or one like it

@@ -9,12 +9,12 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from os import PathLike, fspath
 from secrets import token_urlsafe
-from typing import Self
+from typing import Any, Self
 
 from huggingface_hub import constants as hub
 
@@ -129,10 +129,16 @@ class Server:
         return self._service.ledger.activity(self._service.models.memory)
 
     def switch_model(
-        self, repo_id: str | PathLike[str], revision: str | None = None, *, wait: bool = True
+        self,
+        repo_id: str | PathLike[str],
+        revision: str | None = None,
+        *,
+        wait: bool = True,
+        **options: Any,
     ) -> None:
         """Serve another model behind the same URL and keys. Running answers get a minute to finish.
 
+        `options` are those of the new model, such as `base_model` or `adapters`.
         Raises ColabLLMError if the old model stays. Without `wait`, `state.notes` says that.
         """
         if self._stopping.is_set() or not self._loop:
@@ -141,7 +147,7 @@ class Server:
         if wait and threading.current_thread() is self._thread:
             raise RuntimeError("The server's own thread cannot wait for it. Pass wait=False.")
         change = asyncio.run_coroutine_threadsafe(
-            self._switch(fspath(repo_id), revision), self._loop
+            self._switch(fspath(repo_id), revision, options), self._loop
         )
         if not wait:
             return
@@ -155,6 +161,14 @@ class Server:
     def cancel_switch(self) -> None:
         """Keep the old model, or load it again, if a switch is under way."""
         self._service.models.cancel_switch()
+
+    def show_in(self, view: View | None) -> None:
+        """From now on, in place of the view that it was started with."""
+        self._view, self._shown = view, None
+
+    def on_stop(self, clean_up: Callable[[], object]) -> None:
+        """It is called once the engine has ended."""
+        self._resources.callback(clean_up)
 
     def start(self, view: View | None = None, replaces: "Server | None" = None) -> Self:
         """Return once the state has settled. An error or an interrupt leaves nothing running."""
@@ -290,8 +304,8 @@ class Server:
         if unsaved := self._service.ledger.take_unsaved():
             await asyncio.shield(asyncio.to_thread(self._team.save_usage, unsaved))
 
-    async def _switch(self, repo_id: str, revision: str | None) -> None:
-        failure = await (await self._service.models.begin_switch(repo_id, revision))
+    async def _switch(self, repo_id: str, revision: str | None, options: dict[str, Any]) -> None:
+        failure = await (await self._service.models.begin_switch(repo_id, revision, **options))
         self._show(self._look())
         if failure:
             raise failure

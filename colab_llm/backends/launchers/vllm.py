@@ -7,6 +7,7 @@ from pathlib import Path
 from colab_llm.backends.launchers.child_server import ServerCommand, further_arguments, keep_running
 from colab_llm.backends.launchers.gpus import count_gpus
 from colab_llm.backends.launchers.templates import without_template
+from colab_llm.backends.options import adapter_in_vllm
 from colab_llm.backends.upstream.fleet import Facts, Fleet
 from colab_llm.errors import SettingsError
 from colab_llm.processes.find import installed
@@ -99,12 +100,15 @@ class VllmLauncher:
     def _read_model(self, facts: Facts) -> tuple[str, str]:
         """Its id or folder, and its chat template. vLLM gets the weights, on each of its nodes."""
         from colab_llm.hub import downloads, listing
+        from colab_llm.model.adapter_config import is_adapter
         from colab_llm.model.defaults import read_defaults
         from colab_llm.model.files import read_json
 
         source = listing.locate(
             str(self._settings.repo_id), self._settings.revision, self._hub_token
         )
+        if is_adapter(source.sizes):
+            raise adapter_in_vllm(source.name)
         if "config.json" not in source.sizes and "params.json" not in source.sizes:
             raise SettingsError(
                 f"{source.name} has no config.json for vLLM. For a GGUF model, drop --engine."

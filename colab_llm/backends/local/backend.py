@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from colab_llm.backends.base import ModelInfo, Status
+from colab_llm.backends.local.adapters import adapters_vocabulary, require_same_tokens
 from colab_llm.backends.local.client import EngineClient
 from colab_llm.chat import formats
 from colab_llm.chat.formats import PromptFormat
@@ -61,13 +62,29 @@ class _ModelText:
         self, located: Located, chosen: PromptFormat | None, settings: ModelSettings
     ) -> None:
         self.name, self.folder = located.name, located.folder.absolute()
+        self._fine_tune = located.fine_tune and located.fine_tune.absolute()
+        self._adapters = {name: folder.absolute() for name, folder in located.adapters}
         self.defaults = read_defaults(self.folder)
+        if self._fine_tune and (self._fine_tune / "generation_config.json").exists():
+            own = read_defaults(self._fine_tune)
+            self.defaults = replace(own, end_tokens=own.end_tokens | self.defaults.end_tokens)
+        self.of_adapters: dict[str, tuple[Vocabulary, ChatTemplate | None]] = {}  # once `loaded`
         self.notes = located.notes + self.defaults.notes
         self.loaded = asyncio.get_running_loop().run_in_executor(
             None, self._load, chosen, settings.trust_remote_code
         )
         # The engine may fail first, and then nobody waits for this.
         self.loaded.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    @property
+    def on_disk(self) -> dict[str, object]:
+        """The options that name the finished download."""
+        return {
+            "repo_id": str(self._fine_tune or self.folder),
+            "revision": None,
+            "base_model": str(self.folder) if self._fine_tune else None,
+            "adapters": tuple((name, str(folder)) for name, folder in self._adapters.items()),
+        }
 
     def raise_if_unreadable(self) -> None:
         if self.loaded.done():
@@ -76,7 +93,14 @@ class _ModelText:
     def _load(
         self, chosen: PromptFormat | None, trust_remote_code: bool
     ) -> tuple[Vocabulary, ChatTemplate | None, tuple[str, ...]]:
-        vocabulary = Vocabulary.load(self.folder, trust_remote_code)
+        if self._fine_tune:
+            vocabulary = adapters_vocabulary(self._fine_tune, self.folder, trust_remote_code)
+        else:
+            vocabulary = Vocabulary.load(self.folder, trust_remote_code)
+        for name, folder in self._adapters.items():
+            own = adapters_vocabulary(folder, self.folder, trust_remote_code)
+            require_same_tokens(name, own, vocabulary)
+            self.of_adapters[name] = own, choose_template(own, self.name, chosen)[0]
         return vocabulary, *choose_template(vocabulary, self.name, chosen)
 
 
@@ -85,7 +109,7 @@ class LocalBackend:
         self._settings = settings.model_copy(update={"upstream_key": None})
         self._hub_token = hub_token
         self._text: _ModelText | None = None
-        self._on_disk: dict[str, str | None] = {}  # the options that name the finished download
+        self._on_disk: dict[str, object] = {}
         self._serving: _Serving | None = None
         self._failed: Level | None = None  # only the levels below this one are used
         self._step_downs: tuple[str, ...] = ()  # as notes
@@ -101,7 +125,9 @@ class LocalBackend:
         return self._serving.client.memory if self._serving else None
 
     async def generate(self, request: Request) -> AsyncGenerator[Event]:
-        return await self._ready().client.prepare(request)
+        serving = self._ready()
+        model = serving.model.named(request.model).name
+        return await serving.client.prepare(replace(request, model=model))
 
     async def tokenize(self, prompt: Chat | str) -> tuple[int, ...]:
         return await on_thread(self._ready().prompts.tokenize, prompt)
@@ -190,7 +216,7 @@ class LocalBackend:
                         case Progress(stage, done):
                             text.raise_if_unreadable()
                             if stage == "loading":
-                                self._on_disk = {"repo_id": str(text.folder), "revision": None}
+                                self._on_disk = text.on_disk
                             self.status = replace(self.status, stage=stage, progress=done)
                         case SelfTesting():
                             self_test = message
@@ -241,25 +267,34 @@ class LocalBackend:
             )
         self._note(notes)
         layouts = await self._image_layouts(text, vocabulary, ready)
-        prompts = Prompts(
-            vocabulary,
-            ready.context,
-            ready.vocabulary,
-            settings.thinking,
-            template,
-            settings.raw_prompt_format,
-            defaults.stop_strings,
-            layouts,
-        )
-        client = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings)
-        info = ModelInfo(
-            text.name,
-            ready.device,
-            ready.context,
-            defaults.sampling,
-            int(time.time()),
-            sees=layouts is not None,
-            thinks=bool(template and (template.tags or template.channels)),
-        )
+
+        def prompts_of(vocabulary: Vocabulary, template: ChatTemplate | None) -> Prompts:
+            return Prompts(
+                vocabulary,
+                ready.context,
+                ready.vocabulary,
+                settings.thinking,
+                template,
+                settings.raw_prompt_format,
+                defaults.stop_strings,
+                layouts,
+            )
+
+        def info_of(name: str, template: ChatTemplate | None) -> ModelInfo:
+            return ModelInfo(
+                name,
+                ready.device,
+                ready.context,
+                defaults.sampling,
+                int(time.time()),
+                sees=layouts is not None,
+                thinks=bool(template and (template.tags or template.channels)),
+            )
+
+        prompts = prompts_of(vocabulary, template)
+        adapters = {name: prompts_of(*own) for name, own in text.of_adapters.items()}
+        client = EngineClient(engine.send, prompts, defaults.end_tokens, ready, settings, adapters)
+        beside = tuple(info_of(name, own) for name, (_, own) in text.of_adapters.items())
+        info = replace(info_of(text.name, template), adapters=beside)
         self._serving = _Serving(info, prompts, client)
         return client

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import replace
 
 from colab_llm.backends import backlog
@@ -28,8 +28,10 @@ class EngineClient:
         end_tokens: frozenset[int],
         ready: Ready,
         settings: ModelSettings,
+        adapters: Mapping[str, Prompts] | None = None,
     ) -> None:
         """Raises SettingsError if the model lacks the layers of --dola-layers."""
+        self._adapters = adapters or {}  # by the exact name that a request has, in their order
         self._send, self._prompts, self._depth = send, prompts, ready.depth
         self._end_tokens = end_tokens | prompts.vocabulary.end_tokens
         self._dola_layers = settings.dola_layers
@@ -47,7 +49,7 @@ class EngineClient:
             return await best_of(self.prepare, request)
         if fault := self._dola_fault(request.dola_layers or ()):
             raise RequestError(f"dola_layers: {fault}", "dola_layers")
-        prompt = await on_thread(self._prompts.encode, request)
+        prompt = await on_thread(self._prompts_for(request).encode, request)
         if prompt.grammar and request.beams > 1:
             raise _not_with_beams("structured output or a forced tool call")
         if prompt.grammar and not self._sent_vocabulary:
@@ -79,9 +81,9 @@ class EngineClient:
         inbox: asyncio.Queue[Output | ColabLLMError] = asyncio.Queue()
         choices: dict[int, Choice] = {}  # those still open, by job
         try:
-            jobs = self._jobs(request, prompt)
+            jobs, vocabulary = self._jobs(request, prompt), self._prompts_for(request).vocabulary
             for job in jobs:
-                choices[job.id] = Choice(job.choice, request, prompt, self._prompts.vocabulary)
+                choices[job.id] = Choice(job.choice, request, prompt, vocabulary)
                 self._inboxes[job.id] = inbox
             self._send(jobs if jobs[0].beams == 1 else jobs[:1])  # one search gives all the choices
             while choices:
@@ -101,6 +103,9 @@ class EngineClient:
             for open_job in choices:
                 self._close(open_job, cancel=True)
 
+    def _prompts_for(self, request: Request) -> Prompts:
+        return self._adapters.get(request.model or "", self._prompts)
+
     def _close(self, job: int, cancel: bool) -> None:
         if self._inboxes.pop(job, None) and cancel:
             self._send(Cancel(job))
@@ -111,13 +116,15 @@ class EngineClient:
             sampling = replace(sampling, seed=secrets.randbits(64))
         beams = request.beams if request.max_tokens != 0 else 1
         dola_layers = self._dola_layers if request.dola_layers is None else request.dola_layers
+        ends = self._end_tokens | self._prompts_for(request).vocabulary.end_tokens
+        numbers = {name: number for number, name in enumerate(self._adapters, 1)}
         first = Job(
             id=0,
             prompt=prompt.tokens,
             sampling=sampling,
             choice=0,
             max_tokens=room if request.max_tokens is None else min(room, request.max_tokens),
-            end_tokens=frozenset() if sampling.ignore_eos else self._end_tokens | prompt.end_tokens,
+            end_tokens=frozenset() if sampling.ignore_eos else ends | prompt.end_tokens,
             logprobs=request.logprobs,
             score_prompt=request.echo and request.logprobs is not None,
             caller=request.caller,
@@ -126,6 +133,7 @@ class EngineClient:
             beams=beams,
             best=request.n,
             images=prompt.images,
+            adapter=numbers.get(request.model or "", 0),
         )
         return [replace(first, id=next(self._ids), choice=index) for index in range(request.n)]
 

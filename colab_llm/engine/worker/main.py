@@ -49,10 +49,12 @@ def _serve(link: Link, boot: Boot) -> None:
     dtype = device.dtype(boot.settings.dtype)
     level = _level(boot, device, dtype)
     plan = plan_model(boot.settings, device, dtype)
-    link.say(Located(plan.source.name, plan.source.folder, plan.notes))
+    fine_tune = plan.fine_tune.source.folder if plan.fine_tune else None
+    adapters = tuple((each.name, each.source.folder) for each in plan.adapters)
+    link.say(Located(plan.name, plan.source.folder, plan.notes, fine_tune, adapters))
     downloaded = threading.Event()
     preparing = ThreadPoolExecutor(1).submit(_prepare, link, boot, level, plan, downloaded)
-    for each in plan.with_draft:
+    for each in plan.downloads:
         downloads.download(
             each.source, each.files, lambda done: link.say(Progress("downloading", done))
         )

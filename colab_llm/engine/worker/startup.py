@@ -26,6 +26,7 @@ from colab_llm.hub.plan import Plan, too_large
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.blocks import BLOCK_SIZE, MAX_SEQUENCES, CacheSize, blocks_for
 from colab_llm.kernels.device import Device, kernels_at
+from colab_llm.model.adapters import AdaptedWeights, Adapter
 from colab_llm.model.base import Model
 from colab_llm.model.cache_size import CacheCost
 from colab_llm.model.checkpoint import Checkpoint
@@ -34,6 +35,7 @@ from colab_llm.model.fused import FusedModel
 from colab_llm.model.loader import load_model
 from colab_llm.model.multi_token import MultiTokenHead, load_head
 from colab_llm.model.vision import VisionTower
+from colab_llm.model.weights import OpenWeights, Weights
 from colab_llm.settings import Level, ModelSettings
 
 log = logging.getLogger(__name__)
@@ -112,7 +114,15 @@ class Startup:
             lambda done: self._say(Progress("loading", done)),
             plan.quantize,
             partial(self._tests.run, kernels, device),
+            self._open_weights(plan),
         )
+
+    def _open_weights(self, plan: Plan) -> OpenWeights:
+        where = self._device.where
+        adapters = [Adapter(each.name, each.config, each.file, where) for each in plan.all_adapters]
+        if not adapters:
+            return Weights
+        return partial(AdaptedWeights, adapters=adapters, beside_base=not plan.fine_tune)
 
     def _with_tower(self, model: Model, plan: Plan) -> tuple[Model, ImageEncoder | None]:
         """A tower that cannot be loaded is left out, since the text side serves without it."""
@@ -120,7 +130,8 @@ class Startup:
             return model, None
         folder, dtype = plan.source.folder, model.kernels.dtype
         try:
-            tower = VisionTower(plan.config, folder, self._checkpoint(plan), plan.reader, dtype)
+            stored = self._checkpoint(plan), plan.reader, dtype, self._open_weights(plan)
+            tower = VisionTower(plan.config, folder, *stored)
             model, self._tower = tower.joined(model), tower
         except Exception as error:  # transformers' own code may fail in any way
             log.exception("The vision tower is left out")

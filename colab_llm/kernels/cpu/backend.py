@@ -10,7 +10,7 @@ from torch import Tensor
 from colab_llm.kernels import self_tests
 from colab_llm.kernels.backend import KernelBackend, Layers, Rotary, SelfTest
 from colab_llm.kernels.batch import Batch
-from colab_llm.kernels.cpu import attention, recurrent, rowwise, sampling
+from colab_llm.kernels.cpu import attention, low_rank, recurrent, rowwise, sampling
 from colab_llm.kernels.cpu.experts import PanelExperts
 from colab_llm.kernels.cpu.linear import PanelLinear
 from colab_llm.kernels.cpu.memory import aligned_bytes
@@ -43,6 +43,10 @@ class NumbaBackend(KernelBackend):
     def embedding_dtype(self) -> None:
         return None
 
+    @property
+    def adapter_dtype(self) -> torch.dtype:
+        return torch.float16  # a step's time goes by the bytes that it reads
+
     def use_threads(self, count: int) -> None:
         """torch keeps to one, or its spinning threads would take the cores from ours."""
         torch.set_num_threads(1)
@@ -72,6 +76,16 @@ class NumbaBackend(KernelBackend):
     def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
         with launching(len(gate)) as program:
             return rowwise.gate(program, gate, factor, activation)
+
+    def activate(self, halves: Tensor, activation: Activation) -> Tensor:
+        gate, factor = halves.chunk(2, 1)
+        return self.gate(gate, factor, activation)
+
+    def mask_columns(
+        self, x: Tensor, owners: Tensor, adapters: Tensor, memo: dict[object, Tensor], key: object
+    ) -> None:
+        with launching(len(x)) as program:
+            low_rank.mask_columns(program, x, owners, adapters)
 
     def gated_delta(
         self, qkvz: Tensor, ba: Tensor, state: Tensor, batch: Batch, weights: DeltaWeights

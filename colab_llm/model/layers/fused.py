@@ -153,15 +153,19 @@ class FusedLayer(nn.Module):
 def _build_linears(spec: LayerSpec, source: Source, kernels: KernelBackend) -> dict[str, Linear]:
     """A role at a time, since a weight takes a byte a code until it is packed."""
     roles, linears = dict(spec.linears), {}
+    # An adapter's matrices keep the MLP's inner dimension in its own order.
+    folds = "down" in roles and not source.is_adapted(
+        *roles["gate_up"].modules, *roles["down"].modules
+    )
     for role, linear in roles.items():
-        if role == "gate_up":
+        if role == "gate_up" and folds:
             parts = source.projections(*linear.modules)
             parts_of_down = source.projections(*roles["down"].modules)
             gate_up, down = fold_permutation(parts, *parts_of_down)
             linears["gate_up"] = kernels.linear(gate_up, linear.activation)
             linears["down"] = kernels.linear([down])
-        elif role != "down":
-            linears[role] = kernels.linear(source.projections(*linear.modules))
+        elif role != "down" or not folds:
+            linears[role] = source.linear(kernels, linear.modules, linear.activation)
     return linears
 
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from colab_llm.kernels.batch import Batch
+from colab_llm.kernels.low_rank import AdaptedLinear
 from colab_llm.model.layers.attention import Step
 from colab_llm.model.tree import layers_of
 
@@ -41,18 +43,28 @@ class BySequence(nn.Module):
     def __init__(self, module: nn.Module, index: int) -> None:
         super().__init__()
         self.module, self.index, self.argument = module, index, cache_argument(module)
+        adapted = (each for each in module.modules() if isinstance(each, AdaptedLinear))
+        self._selection = next((each.selection for each in adapted), None)
 
     def forward(self, hidden_states: Tensor, *_: Any, step: Step, **__: Any) -> Tensor:
         out = torch.empty_like(hidden_states)
         decoding = [span for span in step.batch.spans if span.length == 1 and span.position]
         for span in set(step.batch.spans).difference(decoding):
             rows = slice(span.row, span.row + span.length)
+            self._select(step.batch, rows)
             out[:, rows] = self._run(hidden_states[:, rows], step.states[span.slot])
         if decoding:
             singles = [span.row for span in decoding]
             caches = [step.states[span.slot] for span in decoding]
+            self._select(step.batch, singles)
             out[0, singles] = self._decode(hidden_states[0, singles, None], caches)[:, 0]
+        self._select(step.batch, slice(None))
         return out
+
+    def _select(self, batch: Batch, rows: slice | list[int]) -> None:
+        """The adapters of the rows that the module is given next."""
+        if self._selection:
+            self._selection.use(batch.adapters[rows])
 
     def _run(self, hidden: Tensor, cache: Any) -> Tensor:
         output: Tensor = self.module(hidden, **{str(self.argument): cache})

@@ -1,11 +1,14 @@
 """Reads the weights that belong in one of transformers' modules."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from colab_llm.kernels.linear import Projection
+from colab_llm.kernels.backend import KernelBackend
+from colab_llm.kernels.linear import Linear, Projection
+from colab_llm.kernels.shapes import Activation
 from colab_llm.model.layers.swaps import projections
 from colab_llm.model.weights import Weights
 
@@ -32,6 +35,15 @@ class Source:
     def projections(self, *names: str) -> list[Projection]:
         stored = (projections(self.at(x), f"{self.path}.{x}", self.weights) for x in names)
         return [part for parts in stored for part in parts]
+
+    def linear(
+        self, kernels: KernelBackend, names: Sequence[str], activation: Activation | None = None
+    ) -> Linear:
+        modules = {f"{self.path}.{name}": self.projections(name) for name in names}
+        return self.weights.linear(kernels, modules, activation)
+
+    def is_adapted(self, *names: str) -> bool:
+        return any(self.weights.updates(f"{self.path}.{name}") for name in names)
 
     def norm(self, name: str, dtype: torch.dtype = torch.float32) -> Norm:
         """Some families store the weight less one, which a weight of zero shows."""

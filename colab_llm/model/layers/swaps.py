@@ -35,7 +35,8 @@ def fill(
     if isinstance(module, Swapped | UnfusedExperts):  # of a block that several layers share
         return module
     if _is_linear(module):
-        return Swapped(module, kernels.linear(projections(module, path, weights)), weights)
+        linear = weights.linear(kernels, {path: projections(module, path, weights)})
+        return Swapped(module, linear, weights)
     if holds_experts(module):
         return UnfusedExperts(module, path, weights, kernels)
     prefix, is_table = f"{path}." if path else "", isinstance(module, nn.Embedding)

@@ -16,7 +16,7 @@ def routes(backend: Inference) -> APIRouter:
     @router.post("/v1/messages")
     async def create_message(body: MessageRequest) -> Response:
         """Anthropic's message, or with `stream` its events. Errors are in Anthropic's shape."""
-        model = backend.model
+        model = backend.model.named(body.model)
         events = await backend.generate(await on_thread(body.request, model.sampling))
         answer = MessageAnswer(model.name)
         if body.stream:

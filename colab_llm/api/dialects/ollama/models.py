@@ -21,7 +21,7 @@ _NEVER = "2200-01-01T00:00:00Z"
 
 class ShowRequest(Body):
     model: str = ""
-    """Any name but the embedding model's gets the loaded model."""
+    """Any name but an adapter's or the embedding model's gets the loaded model."""
 
 
 def routes(backend: Inference, embedder: EmbeddingInference | None) -> APIRouter:
@@ -40,8 +40,9 @@ def routes(backend: Inference, embedder: EmbeddingInference | None) -> APIRouter
 
     @router.get("/api/tags")
     async def ollama_tags() -> Json:
-        """The loaded model, and the embedding model if there is one."""
-        return {"models": [listed(name) for name in (backend.model.name, embedding_model) if name]}
+        """The loaded model, its adapters, and the embedding model if there is one."""
+        names = [each.name for each in (backend.model, *backend.model.adapters)]
+        return {"models": [listed(name) for name in (*names, embedding_model) if name]}
 
     @router.get("/api/ps")
     async def ollama_ps() -> Json:
@@ -53,7 +54,7 @@ def routes(backend: Inference, embedder: EmbeddingInference | None) -> APIRouter
     @router.post("/api/show")
     async def ollama_show(body: ShowRequest) -> Json:
         """A model's context and capabilities."""
-        model = backend.model
+        model = backend.model.named(body.model)
         facts: Json = {"general.architecture": _FAMILY}
         if body.model.removesuffix(":latest") == embedding_model:
             can = {"embedding": True}

@@ -29,7 +29,7 @@ def routes(backend: Inference) -> APIRouter:
         return await respond(body, is_chat=False)
 
     async def respond(body: Generation, is_chat: bool) -> Response:
-        model = backend.model
+        model = backend.model.named(body.model)
         answer = OllamaAnswer(body.model or model.name, is_chat)
         if (prompt := await on_thread(body.prompt_for_model)) is None:
             reason = "unload" if body.keep_alive in (0, "0", "0s") else "load"

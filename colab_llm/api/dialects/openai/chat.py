@@ -70,7 +70,7 @@ def routes(backend: Inference) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def create_chat_completion(body: ChatRequest) -> Response:
         """OpenAI's chat completion, or with `stream` its chunks as server-sent events."""
-        model = backend.model
+        model = backend.model.named(body.model)
         events = await backend.generate(await on_thread(body.request, model.sampling))
         answer = FunctionAnswer if body.functions else ChatAnswer
         return answer(body, model.name).reply(events)

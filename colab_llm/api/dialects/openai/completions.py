@@ -89,7 +89,7 @@ def routes(backend: Inference) -> APIRouter:
         return await answer(body, cut_to_fit=True)
 
     async def answer(body: CompletionRequest, cut_to_fit: bool) -> Response:
-        model = backend.model
+        model = backend.model.named(body.model)
         events = await generate_all(backend, body.requests(model.sampling, cut_to_fit))
         return CompletionAnswer(body, model.name).reply(events)
 

@@ -5,7 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from colab_llm.backends.base import Inference
+from colab_llm.backends.base import Inference, ModelInfo
 
 
 class ModelCard(BaseModel):
@@ -25,20 +25,19 @@ class ModelList(BaseModel):
 def routes(backend: Inference) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
 
-    def loaded() -> ModelCard:
-        model = backend.model
+    def card(model: ModelInfo) -> ModelCard:
         return ModelCard(
             id=model.name, created=model.created, max_model_len=model.context, sees=model.sees
         )
 
     @router.get("/v1/models")
     async def list_models() -> ModelList:
-        """A list of one: the loaded model."""
-        return ModelList(data=[loaded()])
+        """The loaded model, and then its adapters."""
+        return ModelList(data=[card(each) for each in (backend.model, *backend.model.adapters)])
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> ModelCard:
-        """The loaded model, whatever the name."""
-        return loaded()
+        """The adapter of that name, and for any other name the loaded model."""
+        return card(backend.model.named(name))
 
     return router

@@ -21,7 +21,7 @@ def routes(backend: Inference) -> APIRouter:
     @router.post("/v1/responses")
     async def create_response(body: ResponseRequest) -> Response:
         """OpenAI's response, or with `stream` its events."""
-        model = backend.model
+        model = backend.model.named(body.model)
         history = await on_thread(body.history, store)
         while True:
             request = await on_thread(body.request, history, model.sampling)
