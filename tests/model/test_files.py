@@ -89,7 +89,7 @@ def test_a_spoilt_file_is_named_with_the_cause(tiny, tmp_path, name, content, me
     ("names", "message"),
     [
         ("config.json", "has no weights"),
-        ("adapter_config.json adapter_model.safetensors", "is an adapter"),
+        ("adapter_config.json", "has no adapter_model.safetensors"),
         ("params.json consolidated.safetensors", "its maker's own layout"),
         ("inner/config.json inner/model.safetensors", "Did you mean .*inner"),
     ],
