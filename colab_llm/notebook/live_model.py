@@ -149,7 +149,7 @@ def _save_base(model: Any, folder: Path) -> str:
 
 def _release_gpu_memory() -> int:
     """Frees what torch has only cached, and returns the bytes that this process still holds."""
-    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if not torch.cuda.is_initialized():
         return 0
     gc.collect()
     torch.cuda.empty_cache()
