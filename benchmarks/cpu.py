@@ -15,8 +15,12 @@ from colab_llm.bench.prompts import WORDS, prompt_of
 from colab_llm.settings import Settings
 
 CHUNK = 256  # prompt tokens in a step on a CPU
-# Users, and the tokens of each one's prompt. Every answer has 64.
-CELLS = {"1 user": (1, 64), "8 users": (8, 64), "1 user, 600 words of prompt": (1, 630)}
+# Users, and the tokens of each one's prompt and answer.
+CELLS = {
+    "1 user": (1, 64, 64),
+    "8 users": (8, 64, 64),
+    "1 user, 600 words of prompt": (1, 630, 64),
+}
 
 
 def _smol(*options):
@@ -31,12 +35,22 @@ def throughput(llama_server, gguf, model=SMOL, quantize="4bit", rounds=5, at_lea
         gguf: the same model, all in Q4_0 for `--quantize 4bit`, or in 16 bits for `none`.
         at_least: the target for each ratio.
     """
+    decode = side_by_side(llama_server, gguf, model, quantize, CELLS, rounds, at_least)
+    settings = Settings.parse(repo_id=str(model), device="cpu", quantize=quantize)
+    read = traffic(settings, [96], None)
+    figure("Memory reads at", read.bytes_per_second / 1e9, "GB/s")
+    figure("  one user decodes", decode, "tokens/s")
+    figure("  which is a share of that", read.share(1, 96, decode))
+
+
+def side_by_side(llama_server, gguf, model, quantize, cells, rounds, at_least):
+    """Prints the cells, and returns our speed of decoding for one user."""
     ours = colab_llm(model, "--device", "cpu", "--quantize", quantize)
     peer = [llama_server, "-m", gguf, "--parallel", "8", "-c", "8192", "-t", "2"]
     with running(ours) as first, running(peer) as second:
         loads = first.load(), second.load()
-        for name, (users, prompt) in CELLS.items():
-            turns = [[load.measure(users, prompt, 64) for load in loads] for _ in range(rounds)]
+        for name, cell in cells.items():
+            turns = [[load.measure(*cell) for load in loads] for _ in range(rounds)]
             totals = [
                 statistics.median(speed.total_tokens_per_second for speed in own)
                 for own in zip(*turns, strict=True)
@@ -46,11 +60,7 @@ def throughput(llama_server, gguf, model=SMOL, quantize="4bit", rounds=5, at_lea
             figure("  ratio", ratio(*totals), at_least=at_least)
             if name == "1 user":
                 decode = statistics.median(turn[0].decode_tokens_per_second for turn in turns)
-    settings = Settings.parse(repo_id=str(model), device="cpu", quantize=quantize)
-    read = traffic(settings, [96], None)
-    figure("Memory reads at", read.bytes_per_second / 1e9, "GB/s")
-    figure("  one user decodes", decode, "tokens/s")
-    figure("  which is a share of that", read.share(1, 96, decode))
+    return decode
 
 
 def busy(rounds=5):
@@ -122,7 +132,7 @@ def arrival():
         load = server.load()
         # With the rest of a prompt in the prefix cache, its last and slowest chunk is timed alone.
         [start] = load.prompter(4000 - CHUNK)
-        more = " ".join(WORDS[0] for _ in range(CHUNK - 16))  # the last page is read again
+        more = " ".join(WORDS[0] for _ in range(CHUNK - 16))  # the last block is read again
         load.endpoint.chat([start], 1)
         whole = start | {"content": f"{start['content']} {more}"}
         chunk = load.endpoint.chat([whole], 1).answer().wait

@@ -24,9 +24,9 @@ SMALL = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 512, "num_h
 
 class RealShape(NamedTuple):
     config: dict
-    method: str
-    group: int
-    llama_cpp: int  # tokens/s on an H100 SXM for one user in Q4_K_M (pavlokhmel.com, June 2026)
+    method: str | None = None
+    group: int = 0
+    llama_cpp: int = 0  # tokens/s on an H100 SXM for one user in Q4_K_M (pavlokhmel.com, June 2026)
 
     def small(self):
         experts = {name: 8 for name in ("num_experts", "num_local_experts") if name in self.config}
@@ -43,17 +43,24 @@ MODELS = {
 @contextlib.contextmanager
 def written(shape):
     """A folder that holds such a model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        write(shape, Path(scratch))
+        yield Path(scratch)
+
+
+def write(shape, folder):
     config = AutoConfig.for_model(**shape.config)
     with torch.device("meta"):
         tree = AutoModelForCausalLM.from_config(config)
-    quantization = {"quant_method": shape.method, "bits": 4, "group_size": shape.group, "sym": True}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        _save(dict(_tensors(shape)), folder / "model.safetensors")
-        stated = {"architectures": [type(tree).__name__], "quantization_config": quantization}
-        (folder / "config.json").write_text(json.dumps(shape.config | stated))
-        random_model.write_tokenizer(folder, config.vocab_size)
-        yield folder
+    _save(dict(_tensors(shape)), folder / "model.safetensors")
+    stated = {"architectures": [type(tree).__name__]}
+    if shape.method:
+        sizes = {"bits": 4, "group_size": shape.group, "sym": True}
+        stated["quantization_config"] = {"quant_method": shape.method} | sizes
+    else:  # in full, for llama.cpp's converter
+        stated = config.to_dict() | stated
+    (folder / "config.json").write_text(json.dumps(shape.config | stated))
+    random_model.write_tokenizer(folder, config.vocab_size)
 
 
 def _tensors(shape):

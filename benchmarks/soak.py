@@ -16,7 +16,7 @@ def main(requests):
     options = {"dtype": "float32", "cache_tokens": 1024, "teammates": "a,b,c,d"}
     with serve(CHECKPOINTS / "gptq-4bit-g128-sym", port=0, quiet=True, **options) as server:
         traffic = Traffic(server.url, [invite.key for invite in server.invites()], kinds=200)
-        print("| Outcomes | Preemptions | Pages held | Engine, MB | Server and clients, MB |")
+        print("| Outcomes | Preemptions | Blocks held | Engine, MB | Server and clients, MB |")
         for _ in range(ROUNDS):
             traffic.run(clients=32, requests=requests // ROUNDS)
             time.sleep(2.5)  # for the engine's next report

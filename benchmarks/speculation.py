@@ -1,4 +1,4 @@
-"""What guessing gains on SmolLM2: tokens a step, and speed against the same engine without it.
+"""What speculation gains on SmolLM2: tokens a step, and speed against the same engine without it.
 
 `python -m benchmarks.speculation [MODEL [DRAFT]]` takes other sizes of SmolLM2.
 """
@@ -35,7 +35,7 @@ def main(repo_id=SMOL, draft=None):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     options = {"speculate": False}, {"draft_model": draft}
     engines = [start(repo_id, dtype="auto", **each)[0] for each in options]
-    print("| Work | Temperature | Tokens a step | Speed against no guessing | Same answer |")
+    print("| Work | Temperature | Tokens a step | Speed against none | Same answer |")
     for name, (question, opening) in WORK.items():
         asked = [{"role": "user", "content": question}]
         text = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)

@@ -1,4 +1,4 @@
-"""What `--draft-model` must be: a small model whose guesses the served one checks."""
+"""What `--draft-model` must be: a small model whose tokens the served one verifies."""
 
 import filecmp
 
