@@ -27,6 +27,6 @@ def require_same_tokens(served: Source, draft: Source, trusted: bool) -> None:
     small, large = sorted(vocabularies, key=len)
     if len(small.items() & large.items()) < SHARED_TOKENS * len(small):
         raise SettingsError(
-            f"{draft.name} has another tokenizer than {served.name}, so it cannot guess its "
+            f"{draft.name} has another tokenizer than {served.name}, so it cannot propose its "
             "tokens. Give --draft-model a smaller model of the same family."
         )
