@@ -83,11 +83,13 @@ def test_towers_that_are_not_loaded_take_disk_but_no_memory(hub):
     unused = {"model.visual.blocks.0.mlp.weight": [50000, 10000], "mtp.fc.weight": [50000, 10000]}
     hub.files = repo(QWEN35_9B, "gptq", whole=whole)
     hub.other_branches["towers"] = repo(QWEN35_9B, "gptq", more=unused, whole=whole)
-    alone, seeing = plan(), plan(revision="towers")
+    alone, seeing = plan(), plan(revision="towers", speculate=False)
     assert seeing.fit.weights == alone.fit.weights
     assert seeing.source.sizes["model.safetensors"] > alone.fit.weights + 2e9
     # Only every fourth layer keeps keys.
     assert seeing.fit.cache_bytes(1024) == 1024 * 2 * 8 * 4 * 256 * 2
+    drafting = plan(revision="towers").fit  # whose multi-token head is one more such layer
+    assert drafting.beside == 1e9 and drafting.cache_bytes(1024) == 1024 * 2 * 9 * 4 * 256 * 2
 
 
 def test_a_plain_model_is_packed_only_if_it_would_not_fit(hub):
