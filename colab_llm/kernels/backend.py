@@ -14,6 +14,7 @@ from colab_llm.kernels.blocks import BLOCK_SIZE
 from colab_llm.kernels.experts import Expert, ExpertLayer, Routing
 from colab_llm.kernels.kv_cache import row_length
 from colab_llm.kernels.linear import JoinedLinear, Linear, Projection, Weight, join_biases, stack
+from colab_llm.kernels.low_rank import AdapterSelection, StackedAdaptedLinear, Update
 from colab_llm.kernels.recurrent import DeltaWeights
 from colab_llm.kernels.shapes import PLAIN_QKV, Activation, AttentionShape, QkvLayout, Shape
 from colab_llm.kernels.transfer import send
@@ -56,10 +57,6 @@ class KernelBackend(ABC):
         """None for as it is stored."""
         return self.dtype
 
-    @property
-    def adapter_dtype(self) -> torch.dtype:
-        return self.dtype
-
     def use_threads(self, count: int) -> None:
         """For the work that it does on the CPU."""
         torch.set_num_threads(count)
@@ -81,6 +78,21 @@ class KernelBackend(ABC):
         self, weights: Sequence[Weight], bias: Tensor | None, activation: Activation | None
     ) -> Linear | None:
         """None if several `weights` cannot share one layer."""
+
+    def adapted_linear(
+        self,
+        parts: Sequence[Projection],
+        activation: Activation | None,
+        updates: Sequence[Update],
+        selection: AdapterSelection | None,
+    ) -> Linear:
+        """`linear`, with adapters' updates."""
+
+        def dense(weight: Tensor) -> Linear:
+            return self.linear([Projection(weight.to(self.dtype))])
+
+        base, outputs = self.linear(parts), sum(part.weight.shape[0] for part in parts)
+        return StackedAdaptedLinear(base, activation, updates, selection, outputs, dense)
 
     @abstractmethod
     def experts(
@@ -121,17 +133,6 @@ class KernelBackend(ABC):
     @abstractmethod
     def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
         """All are float32 [T, size], and the rows of `factor` may lie apart."""
-
-    def activate(self, halves: Tensor, activation: Activation) -> Tensor:
-        return activation(*halves.chunk(2, 1))
-
-    def mask_columns(
-        self, x: Tensor, owners: Tensor, adapters: Tensor, memo: dict[object, Tensor], key: object
-    ) -> None:
-        """Zero x where a column's owner is not its row's adapter. Equal owners have one `key`."""
-        if key not in memo:
-            memo[key] = owners != adapters[:, None]
-        x.masked_fill_(memo[key], 0)
 
     @abstractmethod
     def gated_delta(

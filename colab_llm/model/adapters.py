@@ -12,7 +12,7 @@ from torch import Tensor
 from colab_llm.errors import ModelError
 from colab_llm.kernels.backend import KernelBackend
 from colab_llm.kernels.linear import Linear, Packed, Projection
-from colab_llm.kernels.low_rank import AdaptedLinear, AdapterSelection, Update
+from colab_llm.kernels.low_rank import AdapterSelection, Update
 from colab_llm.kernels.shapes import Activation
 from colab_llm.model.adapter_config import MERGE, AdapterConfig
 from colab_llm.model.checkpoint import Checkpoint
@@ -136,7 +136,7 @@ class AdaptedWeights(Weights):
         if not updates:
             return super().linear(kernels, modules, activation)
         joined = [part for parts in modules.values() for part in parts]
-        return AdaptedLinear(kernels, joined, activation, updates, self.selection)
+        return kernels.adapted_linear(joined, activation, updates, self.selection)
 
     def projection(
         self, module: str, n: int, k: int, biased: bool = False, transposed: bool = False

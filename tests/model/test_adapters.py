@@ -10,8 +10,12 @@ from transformers import AutoModelForCausalLM
 from colab_llm.errors import ModelError, SettingsError
 from colab_llm.hub.plan import plan_model
 from colab_llm.kernels.device import Device
+from colab_llm.model.checkpoint import Checkpoint
+from colab_llm.model.tree import empty_tree
+from colab_llm.model.weights import Weights
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
+from tests.engine.test_images import Seeing, noise
 from tests.local_engine import job, run, start, start_on_gpu
 from tests.model.peft_adapters import assert_scores, tuned
 from tests.model.tiny_models import FAMILIES, prompts, random_model
@@ -96,10 +100,6 @@ def test_added_tokens_get_their_rows(tied, tmp_path):
 @pytest.mark.parametrize("name", ["gptq-4bit-g32-actorder-asym", "exl2", "exl3-mcg", "bnb-nf4"])
 def test_base_model_runs_an_adapter_on_a_quantized_edition(name, tmp_path):
     """The reference has the weights that the reader gives, which other tests check."""
-    from colab_llm.model.checkpoint import Checkpoint
-    from colab_llm.model.tree import empty_tree
-    from colab_llm.model.weights import Weights
-
     plan = planned(CHECKPOINTS / name)
     stored = Checkpoint([plan.source.folder / x for x in plan.files], torch.device("cpu"))
     weights = Weights(empty_tree(plan.config), stored, plan.reader)
@@ -109,6 +109,17 @@ def test_base_model_runs_an_adapter_on_a_quantized_edition(name, tmp_path):
         weight.data = weights.tensor(key, weight.shape, torch.float32)
     model = tuned(base.eval(), tmp_path)
     assert_scores(start(tmp_path, base_model=CHECKPOINTS / name)[0], {0: model}, tolerance=0.02)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_an_adapter_changes_the_vision_tower_too(family, tmp_path):
+    seeing, parts = Seeing(family, tmp_path / "base"), (noise(0), "what?")
+    seeing.model = tuned(seeing.model, tmp_path / "a")
+    seeing.engine, ready = start(tmp_path / "a", base_model=tmp_path / "base")
+    assert ready.sees, ready.notes
+    seeing.assert_follows(parts, run(seeing.engine, seeing.job(0, *parts))[0])
+    beside = start(tmp_path / "base", adapters=[tmp_path / "a"])[1]
+    assert not beside.sees and "takes no images" in " ".join(beside.notes)
 
 
 def planned(repo_id, **options):

@@ -17,7 +17,8 @@ from colab_llm.kernels.cpu.memory import aligned_bytes
 from colab_llm.kernels.cpu.pool import thread_pool
 from colab_llm.kernels.cpu.program import Traced, launching
 from colab_llm.kernels.experts import Expert, ExpertLayer, Routing
-from colab_llm.kernels.linear import Linear, Weight
+from colab_llm.kernels.linear import Linear, Projection, Weight
+from colab_llm.kernels.low_rank import AdapterSelection, Update
 from colab_llm.kernels.recurrent import DeltaWeights
 from colab_llm.kernels.shapes import (
     PLAIN_QKV,
@@ -43,10 +44,6 @@ class NumbaBackend(KernelBackend):
     def embedding_dtype(self) -> None:
         return None
 
-    @property
-    def adapter_dtype(self) -> torch.dtype:
-        return torch.float16  # a step's time goes by the bytes that it reads
-
     def use_threads(self, count: int) -> None:
         """torch keeps to one, or its spinning threads would take the cores from ours."""
         torch.set_num_threads(1)
@@ -56,6 +53,15 @@ class NumbaBackend(KernelBackend):
         self, weights: Sequence[Weight], bias: Tensor | None, activation: Activation | None
     ) -> Linear:
         return PanelLinear(weights, bias, activation)
+
+    def adapted_linear(
+        self,
+        parts: Sequence[Projection],
+        activation: Activation | None,
+        updates: Sequence[Update],
+        selection: AdapterSelection | None,
+    ) -> Linear:
+        return low_rank.StreamedAdaptedLinear(self.linear(parts), activation, updates, selection)
 
     def experts(
         self, experts: Iterable[Expert], activation: Activation, routing: Routing
@@ -76,16 +82,6 @@ class NumbaBackend(KernelBackend):
     def gate(self, gate: Tensor, factor: Tensor, activation: Activation) -> Tensor:
         with launching(len(gate)) as program:
             return rowwise.gate(program, gate, factor, activation)
-
-    def activate(self, halves: Tensor, activation: Activation) -> Tensor:
-        gate, factor = halves.chunk(2, 1)
-        return self.gate(gate, factor, activation)
-
-    def mask_columns(
-        self, x: Tensor, owners: Tensor, adapters: Tensor, memo: dict[object, Tensor], key: object
-    ) -> None:
-        with launching(len(x)) as program:
-            low_rank.mask_columns(program, x, owners, adapters)
 
     def gated_delta(
         self, qkvz: Tensor, ba: Tensor, state: Tensor, batch: Batch, weights: DeltaWeights
