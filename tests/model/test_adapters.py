@@ -16,6 +16,7 @@ from colab_llm.model.weights import Weights
 from colab_llm.settings import Settings
 from tests.conftest import CHECKPOINTS
 from tests.engine.test_images import Seeing, noise
+from tests.hub.stand_in_hub import in_place_of_the_hub
 from tests.local_engine import job, run, start, start_on_gpu
 from tests.model.peft_adapters import assert_scores, tuned
 from tests.model.tiny_models import FAMILIES, prompts, random_model
@@ -120,6 +121,16 @@ def test_an_adapter_changes_the_vision_tower_too(family, tmp_path):
     seeing.assert_follows(parts, run(seeing.engine, seeing.job(0, *parts))[0])
     beside = start(tmp_path / "base", adapters=[tmp_path / "a"])[1]
     assert not beside.sees and "takes no images" in " ".join(beside.notes)
+
+
+def test_an_adapter_on_the_hub_is_planned_before_its_weights_are_downloaded(tmp_path):
+    model = tuned(saved(tmp_path), tmp_path / "a")
+    with in_place_of_the_hub(tmp_path / "cache", tmp_path / "a") as hub:
+        hub.files["optimizer.pt"] = b"x"
+        plan = planned("team/model")
+        assert plan.name == "team/model" and not plan.fine_tune.file.exists()
+        assert_scores(start("team/model")[0], {0: model})
+        assert "optimizer.pt" not in dict(hub.downloads)
 
 
 def planned(repo_id, **options):
