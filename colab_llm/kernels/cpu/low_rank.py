@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from colab_llm.kernels.cpu import rowwise
 from colab_llm.kernels.cpu.jit import Address, kernel, native
 from colab_llm.kernels.cpu.linear import stride
+from colab_llm.kernels.cpu.memory import on_huge_pages
 from colab_llm.kernels.cpu.program import launching
 from colab_llm.kernels.cpu.rowwise import add_row, over_a_row
 from colab_llm.kernels.cpu.simd import F16, F32, LANES, Value, read_int32, read_int64, unrolled
@@ -20,6 +21,7 @@ from colab_llm.kernels.shapes import Activation
 
 RANKS = 8  # rows of A that go through the inputs together
 OUTPUTS = 4 * LANES  # rows of B that go through the ranks together
+AHEAD = 2048  # bytes that are prefetched
 WORDS = 6  # that describe an update
 
 
@@ -39,8 +41,8 @@ class StreamedAdaptedLinear(AdaptedLinear):
             a = pad(a, (0, -a.shape[1] % LANES, 0, -len(a) % RANKS)).half()
             by_output = pad(b, (0, len(a) - b.shape[1], 0, -len(b) % OUTPUTS)).half()
             self._matrices += [
-                a.view(len(a) // RANKS, RANKS, -1, LANES).transpose(1, 2).contiguous(),
-                by_output.reshape(-1, OUTPUTS, len(a)).mT.contiguous(),
+                on_huge_pages(a.view(len(a) // RANKS, RANKS, -1, LANES).transpose(1, 2)),
+                on_huge_pages(by_output.reshape(-1, OUTPUTS, len(a)).mT),
             ]
             addresses = (each.data_ptr() for each in self._matrices[-2:])
             words.append([adapter, start, len(b), len(a), *addresses])
@@ -67,18 +69,25 @@ def _halves(address: Value, lanes: int | None = LANES) -> Value:
     return address.load(F16, lanes).convert("fpext", F32)
 
 
+def _prefetch(address: Value, size: int) -> None:
+    for line in range(0, size, 64):
+        (address + (AHEAD + line)).prefetch()
+
+
 @over_a_row
 def _add_dots(at: Value, lanes: int | None, sums: list[Value], x: Value, a: Value) -> list[Value]:
     values = (x + at).load(F32, lanes)
     values = values if lanes else values * (1 / LANES)  # a single one goes into every lane
     within = at & (4 * LANES - 1)
     a = a + (at - within) * (RANKS // 2) + (within >> 1)
+    _prefetch(a, 2 * LANES * RANKS)
     return [s.add_product(_halves(a + 2 * LANES * i, lanes), values) for i, s in enumerate(sums)]
 
 
 @unrolled
 def _add_products(sums: list[Value], low: Value, b: Value) -> list[Value]:
     factor = low.load(F32, None)
+    _prefetch(b, 2 * OUTPUTS)
     return [s.add_product(_halves(b + 2 * LANES * i), factor) for i, s in enumerate(sums)]
 
 
