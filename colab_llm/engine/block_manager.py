@@ -20,6 +20,7 @@ class BlockPool:
         self._free = OrderedDict.fromkeys(block for block in range(blocks) if block != NULL_BLOCK)
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.first_unused = NULL_BLOCK + 1  # no block from this one on has ever been allocated
 
     @property
     def free(self) -> int:
@@ -58,6 +59,7 @@ class BlockPool:
             if block in self._hash_of:
                 del self._by_hash[self._hash_of.pop(block)]
             blocks.append(block)
+            self.first_unused = max(self.first_unused, block + 1)
         for block in blocks:
             self._reference_counts[block] += 1
         return blocks

@@ -16,8 +16,6 @@ from os import PathLike, fspath
 from secrets import token_urlsafe
 from typing import Any, Self
 
-from huggingface_hub import constants as hub
-
 from colab_llm.api.app import create_http_server
 from colab_llm.api.service import Service
 from colab_llm.backends.base import Status
@@ -215,6 +213,8 @@ class Server:
 
     def _check_before_replacing(self) -> None:
         """A taken port or a mistyped model must not cost the server that is running."""
+        from huggingface_hub import constants as hub
+
         settings = self._settings
         if settings.port not in running:
             listen(settings.host, settings.port).close()

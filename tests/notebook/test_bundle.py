@@ -60,6 +60,7 @@ def test_a_bundle_from_a_checkout_holds_the_package_and_nothing_hidden(tmp_path)
     for name in ("pyproject.toml", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path)
     expected = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file()}
+    expected.remove("notebooks/train_and_serve.ipynb")
     (tmp_path / "colab_llm" / ".env").write_text("HF_TOKEN=private")
     assert files_in(bundle_from(tmp_path, tmp_path / "bundle.ipynb")) == expected
 

@@ -13,6 +13,8 @@ import torch
 
 from colab_llm.engine.messages import Boot, Failed, Heartbeat, Located, Progress
 from colab_llm.engine.worker.link import Link
+from colab_llm.engine.worker.outbox import Outbox
+from colab_llm.engine.worker.paging import CachePager
 from colab_llm.engine.worker.threads import ThreadGovernor
 from colab_llm.errors import ColabLLMError, EngineError, SettingsError
 from colab_llm.hub import downloads
@@ -70,16 +72,18 @@ def _run_steps(engine: "Engine", link: Link) -> NoReturn:
     next_heartbeat, kernels = 0.0, engine.runner.model.kernels
     is_gpu = engine.runner.device.type == "cuda"
     governor, threads = ThreadGovernor(1 if is_gpu else torch.get_num_threads()), 0
+    outbox, pager = Outbox(link.say), CachePager(engine.runner.cache, engine.scheduler.pool)
     while True:
         if threads != (threads := governor.threads()):
             kernels.use_threads(threads)
         if time.monotonic() >= next_heartbeat:
             link.say(_heartbeat(engine))
             next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-        for message in link.arrived(wait=HEARTBEAT_SECONDS if engine.idle else 0):
+        has_work = not engine.idle or (not is_gpu and pager.page_in())
+        for message in link.arrived(wait=0 if has_work else HEARTBEAT_SECONDS):
+            outbox.flush()  # the next step may be a long prefill
             engine.receive(message)
-        if outputs := engine.step():
-            link.say(outputs)
+        outbox.add(engine.step())
 
 
 def _heartbeat(engine: "Engine") -> Heartbeat:

@@ -82,7 +82,7 @@ def add_outer_product(totals: Totals, scalars: Sequence[Value], vectors: Sequenc
 
 def _prefetch(decoder: Decoder, data: Value) -> None:
     for line in range(0, decoders.bytes_a_pass(decoder), 64):
-        (data + (PREFETCH_BYTES + line)).prefetch(keep=False)
+        (data + (PREFETCH_BYTES + line)).prefetch()
 
 
 def _add_floats(
@@ -132,7 +132,7 @@ def _add_integers(
 @unrolled
 def _load_group(group: Value, zero: Value) -> list[list[Value]]:
     """Each vector's scales and zero points."""
-    (group + 1024).prefetch(keep=False)
+    (group + 1024).prefetch()
     stored = (group + 2 * PANEL).where((zero - STORED_ZERO) < 1, group)
     loaded = []
     for half in range(2):

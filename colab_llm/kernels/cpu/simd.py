@@ -156,9 +156,8 @@ class Value:
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.pointer(value.ir.type), align=1)
 
-    def prefetch(self, keep: bool = True) -> None:
-        """What is not kept passes through the caches without pushing all else out."""
-        options = (self.of(I32(each)) for each in (0, 3 * keep, 1))  # a read, how near, of data
+    def prefetch(self) -> None:
+        options = (self.of(I32(each)) for each in (0, 3, 1))  # a read, into every cache, of data
         call("llvm.prefetch.p0", ir.VoidType(), self.of(self.pointer(I8)), *options)
 
 

@@ -82,7 +82,7 @@ def test_a_websocket_that_fails_midway_closes_with_1011(server, backend, path, e
 
 
 def test_a_default_that_the_engine_lacks_is_left_off(http, backend, monkeypatch):
-    monkeypatch.setattr(scripted, "MODEL", replace(scripted.MODEL, lacks=frozenset({"typical"})))
+    monkeypatch.setattr(backend, "info", replace(scripted.MODEL, lacks=frozenset({"typical"})))
     assert http.get("/me").json()["lacks"] == ["typical"]
     http.post("/completion", json={"text": "Hi"})
     assert (backend.request.sampling.typical, backend.request.sampling.top_k) == (1, 30)
