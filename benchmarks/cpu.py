@@ -107,13 +107,13 @@ def stack(rounds=5):
     )
 
 
-def second_turn(rounds=3):
-    """The first token of a 2,000-token chat's second turn, against its first."""
+def second_turn(model=SMOL, tokens=2000, quantize="none", rounds=3):
+    """The first token of a long chat's second turn, against its first."""
     waits = []
-    with _smol() as server:
+    with running(colab_llm(model, "--device", "cpu", "--quantize", quantize)) as server:
         load = server.load()
         for _ in range(rounds):
-            chat = load.prompter(2000)
+            chat = load.prompter(tokens)
             first = load.endpoint.chat(chat, 32).answer()
             chat += [
                 {"role": "assistant", "content": first.text},

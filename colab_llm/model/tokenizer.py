@@ -15,6 +15,11 @@ _LLAMAS = ("llama", "codellama", "mistral", "mixtral")
 _LLAMA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
+def import_transformers() -> None:
+    """It takes seconds, so it is best begun early, and off the server's loop."""
+    importlib.import_module("transformers.models.auto.tokenization_auto")
+
+
 def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     """Raises ModelError."""
     try:
@@ -39,7 +44,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def _read(folder: Path, copy: Path, trusted: bool) -> Any:
-    from transformers import AutoTokenizer  # seconds of import, so not on the server's loop
+    from transformers import AutoTokenizer
 
     if not (folder / "tokenizer.json").exists() and any(folder.glob("*.model")):
         _require_protobuf()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -22,6 +23,7 @@ from colab_llm.errors import ColabLLMError, CrashError, EngineError, NotReadyErr
 from colab_llm.generation import Chat, Event, Request
 from colab_llm.memory import Memory
 from colab_llm.model.defaults import read_defaults
+from colab_llm.model.tokenizer import import_transformers
 from colab_llm.processes.worker import KILLED, Worker, running_worker
 from colab_llm.settings import Level, ModelSettings
 
@@ -59,7 +61,11 @@ class _ModelText:
     """The server's half of the model. Its tokenizer loads on a thread while the weights arrive."""
 
     def __init__(
-        self, located: Located, chosen: PromptFormat | None, settings: ModelSettings
+        self,
+        located: Located,
+        chosen: PromptFormat | None,
+        settings: ModelSettings,
+        thread: Executor,
     ) -> None:
         self.name, self.folder = located.name, located.folder.absolute()
         self._fine_tune = located.fine_tune and located.fine_tune.absolute()
@@ -71,7 +77,7 @@ class _ModelText:
         self.of_adapters: dict[str, tuple[Vocabulary, ChatTemplate | None]] = {}  # once `loaded`
         self.notes = located.notes + self.defaults.notes
         self.loaded = asyncio.get_running_loop().run_in_executor(
-            None, self._load, chosen, settings.trust_remote_code
+            thread, self._load, chosen, settings.trust_remote_code
         )
         # The engine may fail first, and then nobody waits for this.
         self.loaded.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -201,6 +207,8 @@ class LocalBackend:
         async with running_worker("colab_llm.engine.worker.main", self._hub_token) as engine:
             # A restart takes the files that are there: the Hub may be away, or the branch moved.
             engine.send(Boot(self._settings.model_copy(update=self._on_disk), failed))
+            # While the engine does its own imports, which leave a core idle.
+            (thread := ThreadPoolExecutor(1)).submit(import_transformers)
             try:
                 async for message in engine:
                     match message:
@@ -211,7 +219,7 @@ class LocalBackend:
                         case Located(_, at) if self._text and self._text.folder == at.absolute():
                             text = self._text
                         case Located():
-                            text = self._text = _ModelText(message, chosen, self._settings)
+                            text = self._text = _ModelText(message, chosen, self._settings, thread)
                             self._note(text.notes)
                         case Progress(stage, done):
                             text.raise_if_unreadable()
@@ -233,6 +241,7 @@ class LocalBackend:
                     return _EngineEnded(cause, self_test, served, in_its_own_words=True)
                 return _EngineEnded(await engine.cause_of_death(), self_test, served)
             finally:
+                thread.shutdown(wait=False)
                 self._serving = None
                 if client:  # /health must not say ready while the process is being ended
                     self.status = Status(notes=self.status.notes)

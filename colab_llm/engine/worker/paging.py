@@ -1,6 +1,6 @@
 """Pages in a CPU's cache just ahead of its use, while the engine is idle.
 
-RAM is only taken when it is first written, which in a virtual machine can cost a fifth of a prefill.
+RAM is taken when it is first written, which in a virtual machine can cost a fifth of a prefill.
 """
 
 from colab_llm.engine.block_manager import BlockPool
