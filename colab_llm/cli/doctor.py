@@ -12,7 +12,7 @@ import psutil
 
 from colab_llm.hosting import hosted_notebook
 from colab_llm.processes.child import output_of
-from colab_llm.processes.find import Program, installed
+from colab_llm.processes.find import Executable, installed
 from colab_llm.settings import Settings
 from colab_llm.tunnels.programs import present_cloudflared, present_ngrok
 
@@ -114,11 +114,11 @@ def _programs(settings: Settings) -> Iterator[Check]:
     yield "vllm", lambda: _path(installed("vllm", settings.vllm))
 
 
-def _path(program: Program | None) -> str:
+def _path(program: Executable | None) -> str:
     return program.path if program else "not found"
 
 
-def _tunnel_program(program: Program | None) -> str:
+def _tunnel_program(program: Executable | None) -> str:
     if not program:
         return "not found; it is downloaded when first needed"
     environment = {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}

@@ -19,7 +19,7 @@ from colab_llm.kernels.shapes import AttentionShape, NormShape, RecurrentShape, 
 from colab_llm.model.base import Cache, Model
 from colab_llm.model.layers.fused import FusedLayer
 from colab_llm.model.layers.mixers import LayerInputs
-from colab_llm.model.layers.source import Norm, Source
+from colab_llm.model.layers.source import ModuleWeights, Norm
 from colab_llm.model.layers.spec import LayerSpec, rope_of
 from colab_llm.model.layers.swaps import fill
 from colab_llm.model.weights import Weights
@@ -156,7 +156,7 @@ def matches_transformers(
         return fill(copy.deepcopy(originals[index]), f"model.layers.{index}", weights, EXACT)
 
     def ours(index: int) -> nn.Module:
-        source = Source(originals[index], f"model.layers.{index}", weights)
+        source = ModuleWeights(originals[index], f"model.layers.{index}", weights)
         return FusedLayer(specs[index], source, EXACT)
 
     try:
@@ -165,7 +165,7 @@ def matches_transformers(
         only_chosen(theirs)
         want = backbone(input_ids=tokens.to(weights.device), use_cache=False)[0][0]
         only_chosen(ours)
-        norm = Source(backbone, "model", weights).norm("norm")
+        norm = ModuleWeights(backbone, "model", weights).norm("norm")
         model = FusedModel.of(specs, norm, tree=tree, kernels=EXACT, **common)
         packed, spans = pack([Chunk(tokens[0].tolist(), 0, [0])], CHECKED_TOKENS)
         batch = Batch.view(torch.from_numpy(packed).to(weights.device), CHECKED_TOKENS, spans)

@@ -18,7 +18,7 @@ from colab_llm.model.fused import FusedModel, matches_transformers, read_ropes
 from colab_llm.model.layers.fused import FusedLayer
 from colab_llm.model.layers.longrope import swap_longrope
 from colab_llm.model.layers.norms import fuse_norms
-from colab_llm.model.layers.source import Source
+from colab_llm.model.layers.source import ModuleWeights
 from colab_llm.model.layers.spec import fusable_specs
 from colab_llm.model.layers.swaps import fill
 from colab_llm.model.paged import PagedModel
@@ -57,7 +57,7 @@ def load_model(
     for index, layer in enumerate(layers):
         if specs:
             layers[index] = FusedLayer(
-                specs[index], Source(layer, f"{path}.{index}", weights), kernels
+                specs[index], ModuleWeights(layer, f"{path}.{index}", weights), kernels
             )
         else:
             layers[index] = fill(layer, f"{path}.{index}", weights, kernels)
@@ -70,7 +70,7 @@ def load_model(
             for each in cast(list[FusedLayer], list(layers)):
                 each.widen_where_needed()
             self_test(_linear_shapes(layers, wide=False))
-        norm = Source(tree.model, "model", weights).norm("norm", kernels.dtype)
+        norm = ModuleWeights(tree.model, "model", weights).norm("norm", kernels.dtype)
         model = FusedModel.of(specs, norm, ropes, tree=tree, kernels=kernels, **common)
     else:
         self_test(_linear_shapes(layers, wide=True))

@@ -18,7 +18,7 @@ from colab_llm.kernels.shapes import AttentionShape, Shape
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.fused import FusedModel
 from colab_llm.model.layers.fused import FusedLayer
-from colab_llm.model.layers.source import Norm, Source
+from colab_llm.model.layers.source import ModuleWeights, Norm
 from colab_llm.model.quantization.reader import Reader
 from colab_llm.model.tree import empty_tree
 from colab_llm.model.weights import Weights
@@ -59,10 +59,12 @@ def load_head(
     norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
     modules = dict.fromkeys(norms, tree.model.norm)
     modules["fc"] = nn.Linear(2 * size, size, bias=False, device="meta")
-    source = Source(nn.ModuleDict(modules), "mtp", weights)
+    source = ModuleWeights(nn.ModuleDict(modules), "mtp", weights)
     of_embedding, of_hidden, last = (source.norm(name, kernels.dtype) for name in norms)
     spec = model.specs[index]
-    layer = FusedLayer(spec, Source(tree.model.layers[index], "mtp.layers.0", weights), kernels)
+    layer = FusedLayer(
+        spec, ModuleWeights(tree.model.layers[index], "mtp.layers.0", weights), kernels
+    )
     join = kernels.linear(source.projections("fc"))
     self_test([*join.shapes(), *layer.linear_shapes()])
     return MultiTokenHead.of(

@@ -19,7 +19,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from colab_llm.errors import ProgramError
-from colab_llm.processes.find import Program
+from colab_llm.processes.find import Executable
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def place_for(path: Path, assets: Sequence[Asset]) -> Path:
     return path if all(asset.sha256 for asset in assets) else _unchecked(path)
 
 
-def cached(name: str, path: Path) -> Program | None:
+def cached(name: str, path: Path) -> Executable | None:
     """An earlier download: the program itself, or a folder that holds it."""
     note = (
         f"{name} was downloaded over TLS but could not be checked: GitHub's release API "
@@ -60,7 +60,7 @@ def cached(name: str, path: Path) -> Program | None:
     )
     for place, notes in ((path, ()), (_unchecked(path), (note,))):
         if place.exists():
-            return Program(str(place / name if place.is_dir() else place), notes)
+            return Executable(str(place / name if place.is_dir() else place), notes)
     return None
 
 

@@ -9,16 +9,16 @@ from colab_llm.errors import ProgramError
 
 
 @dataclass(frozen=True)
-class Program:
+class Executable:
     path: str
     notes: tuple[str, ...] = ()
 
 
-def installed(name: str, chosen: Path | None) -> Program | None:
+def installed(name: str, chosen: Path | None) -> Executable | None:
     """The one that the option of this name chose, else the one on PATH."""
     # Path drops a leading "./", so the working folder is tried ahead of PATH.
     if found := (chosen and shutil.which(chosen.absolute())) or shutil.which(str(chosen or name)):
-        return Program(str(found))
+        return Executable(str(found))
     if chosen:
         raise ProgramError(
             f"--{name} names {chosen}, which is not an executable file. "

@@ -17,7 +17,7 @@ from colab_llm.processes.download import (
     place_for,
     release_assets,
 )
-from colab_llm.processes.find import Program, installed, no_build
+from colab_llm.processes.find import Executable, installed, no_build
 
 RELEASE_API = "https://api.github.com/repos/cloudflare/cloudflared/releases/latest"
 LATEST_FILES = "https://github.com/cloudflare/cloudflared/releases/latest/download"
@@ -29,7 +29,7 @@ _CLOUDFLARED_BUILDS = {
 }
 
 
-def present_cloudflared(chosen: Path | None) -> Program | None:
+def present_cloudflared(chosen: Path | None) -> Executable | None:
     """The one that would be run, if no download is needed. Raises ProgramError."""
     if found := installed("cloudflared", chosen):
         return found
@@ -37,7 +37,7 @@ def present_cloudflared(chosen: Path | None) -> Program | None:
     return cached("cloudflared", _cloudflared_path(build)) if build else None
 
 
-async def find_cloudflared(chosen: Path | None) -> Program:
+async def find_cloudflared(chosen: Path | None) -> Executable:
     while not (program := present_cloudflared(chosen)):
         if not (build := _CLOUDFLARED_BUILDS.get((platform.system(), platform.machine()))):
             raise no_build("cloudflared", "Install cloudflared on PATH yourself.")
@@ -46,18 +46,18 @@ async def find_cloudflared(chosen: Path | None) -> Program:
     return program
 
 
-def present_ngrok() -> Program | None:
+def present_ngrok() -> Executable | None:
     for folder in os.get_exec_path():
         if (found := shutil.which("ngrok", path=folder)) and not _is_pyngrok_launcher(found):
-            return Program(found)
+            return Executable(found)
     if found := shutil.which(PyngrokConfig().ngrok_path):
-        return Program(found)
+        return Executable(found)
     if (url := _ngrok_url()) and (path := cache_folder() / Path(url).stem).exists():
-        return Program(str(path), ("ngrok was downloaded over TLS, with no checksum to check.",))
+        return Executable(str(path), ("ngrok was downloaded over TLS, with no checksum to check.",))
     return None
 
 
-async def find_ngrok() -> Program:
+async def find_ngrok() -> Executable:
     while not (program := present_ngrok()):
         if not (url := _ngrok_url()):
             raise no_build("ngrok", "Install ngrok on PATH yourself.")

@@ -76,7 +76,7 @@ def test_a_download_is_checked_kept_private_run_and_reused(start, site, cache, r
     assert "checked" not in repr(status)
     (saved,) = cache.iterdir()
     assert (cache.stat().st_mode & 0o777, saved.stat().st_mode & 0o777) == (0o700, 0o755)
-    assert find_cloudflared() == programs.Program(str(saved))
+    assert find_cloudflared() == programs.Executable(str(saved))
     assert site.asked == ["/api", "/v1/cloudflared-linux-amd64", "/blob"]
 
 

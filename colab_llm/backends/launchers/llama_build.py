@@ -7,7 +7,7 @@ from pathlib import Path
 from colab_llm.errors import ProgramError
 from colab_llm.processes import download
 from colab_llm.processes.download import Asset
-from colab_llm.processes.find import Program, installed, no_build
+from colab_llm.processes.find import Executable, installed, no_build
 
 RELEASES = "https://github.com/ggml-org/llama.cpp/releases"
 RELEASE_API = "https://api.github.com/repos/ggml-org/llama.cpp/releases/tags"
@@ -26,7 +26,7 @@ _BUILDS = {
 _CUDA_BUILD, _CUDA_GLIBC = "ubuntu-cuda-12.8-x64", (2, 39)  # it is made on Ubuntu 24.04
 
 
-async def find_llama_server(chosen: Path | None, has_gpu: bool) -> Program:
+async def find_llama_server(chosen: Path | None, has_gpu: bool) -> Executable:
     if found := installed(NAME, chosen):
         return found
     if not (build := _BUILDS.get((platform.system(), platform.machine()))):

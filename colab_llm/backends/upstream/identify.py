@@ -21,7 +21,7 @@ _BY_OWNER: dict[str | None, type[Peer]] = {
 }
 
 
-class Listed(BaseModel):
+class ListedModel(BaseModel):
     id: str
     owned_by: str | None = None
     context: int | None = Field(
@@ -31,10 +31,10 @@ class Listed(BaseModel):
 
 
 class _Listing(BaseModel):
-    data: list[Listed] | None
+    data: list[ListedModel] | None
 
 
-async def models(link: UpstreamClient) -> list[Listed]:
+async def models(link: UpstreamClient) -> list[ListedModel]:
     """Also the sign of life. Raises UpstreamError."""
     try:
         async with asyncio.timeout(PROBE_SECONDS):

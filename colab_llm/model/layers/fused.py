@@ -16,12 +16,12 @@ from colab_llm.kernels.reference.backend import EXACT
 from colab_llm.kernels.shapes import AttentionShape, GateShape, NormShape, Shape
 from colab_llm.model.layers.experts import read_gated_experts
 from colab_llm.model.layers.mixers import Attention, GatedDeltaNet, LayerInputs
-from colab_llm.model.layers.source import Norm, Source
+from colab_llm.model.layers.source import ModuleWeights, Norm
 from colab_llm.model.layers.spec import LayerSpec, Unfusable, top_k_of
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, spec: LayerSpec, source: Source, kernels: KernelBackend) -> None:
+    def __init__(self, spec: LayerSpec, source: ModuleWeights, kernels: KernelBackend) -> None:
         super().__init__()
         self.spec, self._kernels = spec, kernels
         self.wide_mixer = self.wide_mlp = False  # float32 into the matmuls that might overflow
@@ -150,7 +150,9 @@ class FusedLayer(nn.Module):
         self.wide_mlp = not safe(*outputs)
 
 
-def _build_linears(spec: LayerSpec, source: Source, kernels: KernelBackend) -> dict[str, Linear]:
+def _build_linears(
+    spec: LayerSpec, source: ModuleWeights, kernels: KernelBackend
+) -> dict[str, Linear]:
     """A role at a time, since a weight takes a byte a code until it is packed."""
     roles, linears = dict(spec.linears), {}
     # An adapter's matrices keep the MLP's inner dimension in its own order.
@@ -169,7 +171,7 @@ def _build_linears(spec: LayerSpec, source: Source, kernels: KernelBackend) -> d
     return linears
 
 
-def _read_norms(spec: LayerSpec, source: Source, dtype: torch.dtype) -> dict[str, Norm]:
+def _read_norms(spec: LayerSpec, source: ModuleWeights, dtype: torch.dtype) -> dict[str, Norm]:
     """Those before a matmul give `dtype`, and those that join the residual stream float32."""
     norms = {
         "input": source.norm("input_layernorm", dtype),
@@ -189,7 +191,7 @@ def _read_norms(spec: LayerSpec, source: Source, dtype: torch.dtype) -> dict[str
     return norms | {role: source.norm(name) for role, name in after.items() if name}
 
 
-def _read_router(spec: LayerSpec, source: Source) -> tuple[list[Projection], Routing]:
+def _read_router(spec: LayerSpec, source: ModuleWeights) -> tuple[list[Projection], Routing]:
     """The matrix of its logits, expanded if it is quantized, and what is done with them."""
     name = str(spec.router)
     router = source.at(name)

@@ -9,7 +9,7 @@ from colab_llm.kernels.backend import KernelBackend, Rotary
 from colab_llm.kernels.batch import Batch
 from colab_llm.kernels.recurrent import DeltaWeights
 from colab_llm.kernels.shapes import AttentionShape, RecurrentShape
-from colab_llm.model.layers.source import Source
+from colab_llm.model.layers.source import ModuleWeights
 
 
 class LayerInputs(NamedTuple):
@@ -20,7 +20,9 @@ class LayerInputs(NamedTuple):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: AttentionShape, source: Source, kernels: KernelBackend) -> None:
+    def __init__(
+        self, shape: AttentionShape, source: ModuleWeights, kernels: KernelBackend
+    ) -> None:
         super().__init__()
         self.shape, self._kernels, self._scale = shape, kernels, source.at("self_attn").scaling
         self._sinks = source.tensor("self_attn.sinks") if shape.sinks else None
@@ -48,7 +50,9 @@ class Attention(nn.Module):
 
 
 class GatedDeltaNet(nn.Module):
-    def __init__(self, shape: RecurrentShape, source: Source, kernels: KernelBackend) -> None:
+    def __init__(
+        self, shape: RecurrentShape, source: ModuleWeights, kernels: KernelBackend
+    ) -> None:
         super().__init__()
         self.shape, self._kernels = shape, kernels
         self._weights = DeltaWeights(

@@ -18,7 +18,7 @@ class Norm(NamedTuple):
     eps: float
 
 
-class Source:
+class ModuleWeights:
     """One of transformers' modules, and the stored weights that belong in it."""
 
     def __init__(self, module: Any, path: str, weights: Weights) -> None:
