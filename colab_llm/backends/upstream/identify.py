@@ -21,7 +21,7 @@ _BY_OWNER: dict[str | None, type[Peer]] = {
 }
 
 
-class ListedModel(BaseModel):
+class UpstreamModel(BaseModel):
     id: str
     owned_by: str | None = None
     context: int | None = Field(
@@ -31,10 +31,10 @@ class ListedModel(BaseModel):
 
 
 class _Listing(BaseModel):
-    data: list[ListedModel] | None
+    data: list[UpstreamModel] | None
 
 
-async def models(link: UpstreamClient) -> list[ListedModel]:
+async def models(link: UpstreamClient) -> list[UpstreamModel]:
     """Also the sign of life. Raises UpstreamError."""
     try:
         async with asyncio.timeout(PROBE_SECONDS):
