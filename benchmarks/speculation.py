@@ -35,6 +35,7 @@ def main(repo_id=SMOL, draft=None):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     options = {"speculate": False}, {"draft_model": draft}
     engines = [start(repo_id, dtype="auto", **each)[0] for each in options]
+    engines[0].runner.model.kernels.use_threads(torch.get_num_threads())
     print("| Work | Temperature | Tokens a step | Speed against none | Same answer |")
     for name, (question, opening) in WORK.items():
         asked = [{"role": "user", "content": question}]
