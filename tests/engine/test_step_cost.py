@@ -92,7 +92,6 @@ def needed_bytes(config, share, cache):
 def test_a_decode_step_is_one_short_graph_that_reads_little_more_than_it_needs(
     hollow_t4,  # noqa: F811
     tmp_path,
-    monkeypatch,
     name,
 ):
     config, most, share = MODELS[name]
@@ -100,7 +99,7 @@ def test_a_decode_step_is_one_short_graph_that_reads_little_more_than_it_needs(
     assert ready.level == "graphs"
     runner, meter = engine.runner, Meter()
     chunks = [Chunk([0], CONTEXT - 1, [NULL_BLOCK] * blocks_for(CONTEXT))]
-    monkeypatch.setattr(triton.JITFunction, "run", lambda *x, **how: meter.triton(*x, **how))
+    triton.JITFunction.run = lambda *x, **how: meter.triton(*x, **how)  # the device restores it
     hollow_t4.stream.waits.clear()
     runner.hidden_states(chunks)
     assert not meter.launches and not hollow_t4.stream.waits

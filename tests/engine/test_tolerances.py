@@ -11,10 +11,12 @@ from colab_llm.engine.cuda_graphs import SIZES
 from colab_llm.engine.model_runner import ModelRunner
 from colab_llm.engine.worker import self_tests
 from colab_llm.hub.plan import plan_model
+from colab_llm.kernels.blocks import CacheSize
 from colab_llm.kernels.device import Device, kernels_at
 from colab_llm.model import loader
 from colab_llm.model.checkpoint import Checkpoint
 from colab_llm.model.fused import FusedModel
+from colab_llm.model.layers import spec
 from colab_llm.settings import Settings
 from tests.local_engine import start
 from tests.model.tiny_models import path_of
@@ -45,7 +47,7 @@ def test_the_fused_layer_is_accepted_whatever_input_is_drawn(shallow_smol):
 
 @pytest.mark.slow
 def test_unfused_layers_keep_the_paged_cache_and_our_norms(smol_gptq, monkeypatch):
-    monkeypatch.setattr(loader, "FAMILIES", ())
+    monkeypatch.setattr(spec, "FAMILIES", ())
     model = load(smol_gptq, "cpu", "torch")
     norms = [each for each in model.tree.modules() if type(each).__name__.endswith("RMSNorm")]
     assert model.attention and model.no_graphs_reason is None
@@ -64,10 +66,10 @@ def test_a_replay_and_the_step_that_it_is_held_to_agree_to_the_bit(shallow_smol,
     """So no depth or outlier can add a difference up to the tolerance."""
     agreed = []
     monkeypatch.setattr(self_tests, "require_agreement", lambda _, a, b: agreed.append(a.equal(b)))
-    runner = ModelRunner(load(shallow_smol, "cuda", "graphs"), self_tests.REPLAY_BLOCKS)
+    runner = ModelRunner(load(shallow_smol, "cuda", "graphs"), CacheSize(self_tests.REPLAY_BLOCKS))
     runner.capture_graphs(context=64)
     eager_rows = []
-    runner.model.layers[0].register_forward_pre_hook(lambda _, x: eager_rows.append(x[0].shape[1]))
+    runner.model.layers[0].register_forward_pre_hook(lambda _, x: eager_rows.append(len(x[0])))
     self_tests.check_replay(runner)
     assert agreed and all(agreed)
     assert eager_rows and set(eager_rows) <= set(SIZES), "a GPU sums other counts in another order"

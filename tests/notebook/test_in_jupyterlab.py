@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import nbformat
 import pytest
@@ -29,6 +30,9 @@ def lab(folder):
     """The URL of a notebook that serves a scripted model, with a second cell that waits."""
     if not (program := shutil.which("jupyter-lab")):
         pytest.skip("No jupyter-lab on PATH: pip install jupyterlab")
+    is_new = not subprocess.check_output([program, "--version"]).startswith(b"3.")
+    if is_new and version("ipywidgets").startswith("7."):
+        pytest.skip("ipywidgets 7 needs JupyterLab 3")
     sources = [SCRIPTED + code_cells(teammates="ana, bo, cy")["serve"], UNTIL_TOLD]
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, sources)])
     notebook.cells[0].metadata.jupyter = {"source_hidden": True}
