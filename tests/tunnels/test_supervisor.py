@@ -92,6 +92,7 @@ def test_a_provider_that_says_429_is_left_alone_while_another_is_retried(
     start, on_path, colab_with_ngrok_token, monkeypatch
 ):
     monkeypatch.setattr(supervisor, "RATE_LIMIT_SECONDS", 3600)
+    monkeypatch.setattr("colab_llm.tunnels.ngrok.CONNECT_SECONDS", 5)
     cloudflared = install_cloudflared(on_path, acts=["status:429"])
     install_ngrok(on_path, acts=["offline", "connect"])
     assert start("auto").reaches("open").provider == "ngrok"
