@@ -14,15 +14,14 @@ class CachePager:
     def __init__(self, cache: Cache, pool: BlockPool) -> None:
         self._pool = pool
         # A sliding window's smaller pool is soon all in use.
-        self._layers = [each for each in set(cache.layers) if len(each) == pool.size + 1]
-        self._paged = dict.fromkeys(self._layers, 0)
+        self._paged = {layer: 0 for layer in cache.layers if len(layer) == pool.size + 1}
 
     def page_in(self) -> bool:
         """One layer's share, so that a request waits for little. False if there was none left."""
         first = self._pool.first_unused
         end = first + BLOCKS_AHEAD
-        for layer in self._layers:
-            if (paged := self._paged[layer]) < end:
+        for layer, paged in self._paged.items():
+            if paged < end:
                 layer[max(first, paged) : end].zero_()
                 self._paged[layer] = end
                 return True

@@ -106,6 +106,11 @@ def stride(rows: Tensor | None) -> int:
     return 0 if rows is None else rows.stride(0) * rows.itemsize
 
 
+def as_float_rows(x: Tensor) -> Tensor:
+    """As the kernels read them: float32 and each in one piece, though the rows may lie apart."""
+    return x if x.stride(1) == 1 and x.dtype == torch.float32 else x.float().contiguous()
+
+
 def _describe(panels: Panels, bias: Tensor | None) -> list[int]:
     pointed = panels.sources, *(panels.rotation or (None, None)), bias
     addresses = (0 if each is None else each.data_ptr() for each in pointed)
@@ -158,8 +163,7 @@ class PanelLinear(Linear):
             yield LinearShape((part.packed[0].form,))
 
     def project(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if x.stride(1) != 1 or x.dtype != torch.float32:
-            x = x.float().contiguous()
+        x = as_float_rows(x)
         if len(self.parts) == 1 and not (self.activation or residual is not None or is_tracing()):
             return self._project_alone(x.contiguous())
         with launching(len(x)) as program:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from colab_llm.kernels.cpu import rowwise
 from colab_llm.kernels.cpu.jit import Address, kernel, native
-from colab_llm.kernels.cpu.linear import stride
+from colab_llm.kernels.cpu.linear import as_float_rows, stride
 from colab_llm.kernels.cpu.memory import on_huge_pages
 from colab_llm.kernels.cpu.program import launching
 from colab_llm.kernels.cpu.rowwise import add_row, over_a_row
@@ -49,8 +49,7 @@ class StreamedAdaptedLinear(AdaptedLinear):
         self._updates = torch.tensor(words)
 
     def project(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        is_ready = x.stride(1) == 1 and x.dtype == torch.float32
-        return super().project(x if is_ready else x.float().contiguous(), residual)
+        return super().project(as_float_rows(x), residual)
 
     def _add_updates(self, x: Tensor, y: Tensor, adapters: Tensor | None) -> Tensor:
         count, step = len(self._updates), int(adapters is not None and len(adapters) > 1)
